@@ -7,7 +7,8 @@ from torch.nn import functional as F
 
 from smokyquartz import QuartzError
 from smokyquartz.model import loss
-from smokyquartz.model.attention import KVCache, within_documents
+from smokyquartz.model.attention import within_documents
+from smokyquartz.model.cache import KVCache
 from smokyquartz.model.folder import load_llama, load_shape, save_config, save_weights
 from smokyquartz.model.llama import Llama, new_llama
 from smokyquartz.model.rope import rotation

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from smokyquartz.model.attention import KVCache
+from smokyquartz.model.cache import KVCache
 from smokyquartz.model.llama import Llama
 
 _PREFILL_TOKENS = 512  # a long prompt goes in by parts, so that memory stays linear in its length

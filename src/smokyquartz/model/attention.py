@@ -1,12 +1,21 @@
 """Attention that stays inside each packed document."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate, groupby
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.varlen import varlen_attn
 
 from smokyquartz.model.llama import Attend
+
+Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+_LONG = 2048  # tokens, from which a document fills a GPU on its own
+_CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
@@ -15,15 +24,60 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool
     return mixed.squeeze(0).transpose(0, 1)
 
 
-def within_documents(lengths: Sequence[int]) -> Attend:
-    """Causal attention that stays inside each of these consecutive runs of tokens."""
+def within_documents(lengths: Sequence[int], device: torch.device | None = None) -> Attend:
+    """Causal attention that stays inside each of these consecutive runs of tokens.
 
+    Given a GPU, it uses that one's kernels for half precision.
+    """
     # One call for each document does only the work that counts, where a mask would do all of it.
+    plain: list[tuple[int, Kernel]] = [(length, _in_full_precision) for length in lengths]
+    fast = _gpu_calls(lengths, device) if device and device.type == "cuda" else plain
+
     def attend(_: str, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if q.is_cpu:  # where torch's attention is faster in fp32 than in bf16
-            q, k, v = q.float(), k.float(), v.float()
-        documents = zip(*(torch.split(x, list(lengths)) for x in (q, k, v)), strict=True)
-        with torch.autocast("cpu", enabled=False):
-            return torch.cat([attention(q, k, v, None, causal=True) for q, k, v in documents])
+        fits = q.dtype != torch.float32 and q.shape[-1] % 8 == 0 and q.shape[-1] <= 256
+        calls = fast if fits else plain
+        sizes, kernels = [size for size, _ in calls], [kernel for _, kernel in calls]
+        if len(sizes) == 1:
+            return kernels[0](q, k, v)
+        parts = zip(kernels, *(torch.split(x, sizes) for x in (q, k, v)), strict=True)
+        return torch.cat([kernel(q, k, v) for kernel, q, k, v in parts])
 
     return attend
+
+
+def _in_full_precision(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """On a CPU, torch's attention is faster in fp32 than in bf16."""
+    with torch.autocast(q.device.type, enabled=False):
+        return attention(q.float(), k.float(), v.float(), None, causal=True).to(q.dtype)
+
+
+def _gpu_calls(lengths: Sequence[int], device: torch.device) -> list[tuple[int, Kernel]]:
+    """Each long document goes to cuDNN, and each run of short ones to FlashAttention."""
+    calls: list[tuple[int, Kernel]] = []
+    for is_long, run in groupby(lengths, lambda length: length >= _LONG):
+        own = list(run)
+        if is_long:
+            calls += [(length, _one_long) for length in own]
+        else:
+            starts = torch.tensor([0, *accumulate(own)], dtype=torch.int32, pin_memory=True)
+            starts = starts.to(device, non_blocking=True)
+            calls.append((sum(own), partial(_many_short, starts, max(own))))
+    return calls
+
+
+def _one_long(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    # cuDNN plans anew for each length, so there are only eight between two powers of two.
+    length = len(q)
+    if padding := -length % 2 ** (length.bit_length() - 4):
+        q, k, v = (F.pad(x, (0, 0, 0, 0, 0, padding)) for x in (q, k, v))
+    with sdpa_kernel(_CUDNN_FIRST, set_priority=True):
+        mixed = attention(q, k, v, None, causal=True)
+    return mixed[:length] if padding else mixed
+
+
+def _many_short(starts: Tensor, longest: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    if (sharing := q.shape[1] // k.shape[1]) > 1:  # torch 2.11 has no grouped heads here
+        k, v = k.repeat_interleave(sharing, 1), v.repeat_interleave(sharing, 1)
+    mixed = varlen_attn(q, k, v, starts, starts, longest, longest, window_size=(-1, 0))
+    assert isinstance(mixed, Tensor)
+    return mixed

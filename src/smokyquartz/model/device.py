@@ -30,7 +30,9 @@ def check_room(parameters: int, device: torch.device) -> None:
 
 def mixed_precision(device: torch.device) -> torch.autocast:
     """bf16 matrix products where the hardware has them. Emulated, they are slower than fp32."""
-    if device.type == "cuda":
+    if os.environ.get("QUARTZ_FP32") == "1":  # to compare layouts or devices beyond rounding
+        native = False
+    elif device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
         features = torch.cpu.get_capabilities()

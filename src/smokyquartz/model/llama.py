@@ -5,12 +5,14 @@ is passed in, so packed training and cached generation use the same model.
 """
 
 import math
+import zlib
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from smokyquartz.model.loss import cross_entropy, summed_loss
 from smokyquartz.model.rope import rotate, rotation
 from smokyquartz.model.shape import Shape
 
@@ -19,22 +21,20 @@ Attend = Callable[[str, Tensor, Tensor, Tensor], Tensor]
 
 
 class Attention(nn.Module):
-    def __init__(self, shape: Shape, layer: str) -> None:
+    def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.layer, self.head_size = layer, shape.head_size
+        self.head_size = shape.head_size
         self.q_proj = nn.Linear(shape.hidden, shape.heads * shape.head_size, bias=False)
         self.k_proj = nn.Linear(shape.hidden, shape.kv_heads * shape.head_size, bias=False)
         self.v_proj = nn.Linear(shape.hidden, shape.kv_heads * shape.head_size, bias=False)
         self.o_proj = nn.Linear(shape.heads * shape.head_size, shape.hidden, bias=False)
 
-    def forward(self, x: Tensor, turn: tuple[Tensor, Tensor], attend: Attend) -> Tensor:
+    def project(self, x: Tensor, turn: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = (
-            project(x).unflatten(-1, (-1, self.head_size))  # [T, heads, D]
-            for project in (self.q_proj, self.k_proj, self.v_proj)
+            projection(x).unflatten(-1, (-1, self.head_size))  # [T, heads, D]
+            for projection in (self.q_proj, self.k_proj, self.v_proj)
         )
-        mixed = attend(self.layer, rotate(q, *turn), rotate(k, *turn), v)
-        out: Tensor = self.o_proj(mixed.flatten(-2))
-        return out
+        return rotate(q, *turn), rotate(k, *turn), v
 
 
 class FeedForward(nn.Module):
@@ -50,20 +50,31 @@ class FeedForward(nn.Module):
 
 
 class Block(nn.Module):
+    """In two halves that can be compiled, around an attention whose shapes change every step."""
+
     def __init__(self, shape: Shape, layer: str) -> None:
         super().__init__()
+        self.layer = layer
         self.input_layernorm = nn.RMSNorm(shape.hidden, shape.norm_eps)
-        self.self_attn = Attention(shape, layer)
+        self.self_attn = Attention(shape)
         self.post_attention_layernorm = nn.RMSNorm(shape.hidden, shape.norm_eps)
         self.mlp = FeedForward(shape)
 
     def forward(self, x: Tensor, turn: tuple[Tensor, Tensor], attend: Attend) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), turn, attend)
+        return self.after_attention(x, attend(self.layer, *self.before_attention(x, turn)))
+
+    def before_attention(self, x: Tensor, turn: tuple[Tensor, Tensor]) -> tuple[Tensor, ...]:
+        return self.self_attn.project(self.input_layernorm(x), turn)
+
+    def after_attention(self, x: Tensor, mixed: Tensor) -> Tensor:
+        x = x + self.self_attn.o_proj(mixed.flatten(-2))
         out: Tensor = x + self.mlp(self.post_attention_layernorm(x))
         return out
 
 
 class Llama(nn.Module):
+    """A pipeline's stage sets `embed_tokens` or `norm` to None, and drops the others' layers."""
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.shape = shape
@@ -73,33 +84,44 @@ class Llama(nn.Module):
         self.norm = nn.RMSNorm(shape.hidden, shape.norm_eps)
         if not shape.tie_embeddings:
             self.lm_head = nn.Linear(shape.hidden, shape.vocabulary, bias=False)
+        self.cross_entropy = cross_entropy  # here, so that it can be compiled with the blocks
 
     @property
     def output_weight(self) -> Tensor:
         """[vocabulary, hidden]. Callers take logits only where, and as many as, they need."""
         return (self.embed_tokens if self.shape.tie_embeddings else self.lm_head).weight
 
-    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """[T] tokens at [T] positions to [T, hidden] states."""
-        x: Tensor = self.embed_tokens(tokens)
+    def forward(self, x: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """[T] tokens, or the states of the stage before, at [T] positions to [T, hidden] states."""
+        if self.embed_tokens is not None:
+            x = self.embed_tokens(x)
         turn = rotation(self.shape, positions)
         for block in self.layers.values():
             x = block(x, turn, attend)
-        states: Tensor = self.norm(x)
+        states: Tensor = x if self.norm is None else self.norm(x)
         return states
+
+    def loss(self, states: Tensor, targets: Tensor) -> Tensor:
+        """The sum to train on. A target below 0 has no part in it."""
+        return summed_loss(states, self.output_weight, targets, self.cross_entropy)
+
+
+def first_weight(shape: Shape, seed: int, name: str, size: torch.Size) -> Tensor:
+    """Drawn on the CPU from its name, so that it is the same whatever trains it."""
+    if len(size) == 1:
+        return torch.ones(size)
+    # Each layer adds twice to the residual stream, whose size should not grow with depth.
+    adds = name.endswith(("o_proj.weight", "down_proj.weight"))
+    std = 0.02 / math.sqrt(2 * shape.layers) if adds else 0.02
+    generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+    return torch.empty(size).normal_(std=std, generator=generator)
 
 
 def new_llama(shape: Shape, seed: int) -> Llama:
-    """Random weights, drawn on the CPU so that they are the same whatever trains them."""
     with torch.device("meta"):
         model = Llama(shape)
-    generator = torch.Generator().manual_seed(seed)
-    for name, weight in model.to_empty(device="cpu").named_parameters():
-        if weight.ndim == 1:
-            nn.init.ones_(weight)
-        else:
-            # Each layer adds twice to the residual stream, whose size should not grow with depth.
-            adds = name.endswith(("o_proj.weight", "down_proj.weight"))
-            std = 0.02 / math.sqrt(2 * shape.layers) if adds else 0.02
-            nn.init.normal_(weight, std=std, generator=generator)
+    weights = {
+        name: first_weight(shape, seed, name, w.shape) for name, w in model.named_parameters()
+    }
+    model.load_state_dict(weights, assign=True)
     return model

@@ -1,6 +1,6 @@
-"""Cross-entropy that never holds more than a slice of the logits."""
+"""Cross-entropy that never holds more than a slice of the logits. Targets below 0 have no loss."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,13 +9,29 @@ from torch import Tensor
 # On a CPU the slice should stay in the cache. A GPU wants more work in each call.
 _LOGITS_AT_ONCE = {"cpu": 2**21, "cuda": 2**28}
 
+CrossEntropy = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
-def _log_probabilities(states: Tensor, weight: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """Slices of the [T, vocabulary] table, in fp32."""
-    rows = max(_LOGITS_AT_ONCE.get(states.device.type, 2**24) // len(weight), 256)
-    for start in range(0, len(states), rows):
-        part = slice(start, start + rows)
-        yield part, (states[part] @ weight.T).log_softmax(-1, dtype=torch.float32)
+
+def cross_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """[T] losses, and their gradient with respect to the [T, vocabulary] logits."""
+    table = logits.log_softmax(-1, dtype=torch.float32)
+    losses = _chosen(table, targets)
+    counted = (targets >= 0)[:, None]
+    if torch.compiler.is_compiling():  # which fuses a comparison, where a scatter is one more pass
+        is_target = torch.arange(table.shape[1], device=table.device) == targets[:, None]
+        return losses, ((table.exp() - is_target.float()) * counted).to(logits.dtype)
+    table.exp_().scatter_add_(1, targets[:, None].clamp(min=0), -counted.float())
+    return losses, table.to(logits.dtype).mul_(counted)
+
+
+def _chosen(log_probabilities: Tensor, targets: Tensor) -> Tensor:
+    losses = -log_probabilities.gather(1, targets[:, None].clamp(min=0))[:, 0]
+    return losses.where(targets >= 0, 0)
+
+
+def _slices(states: Tensor, weight: Tensor) -> list[slice]:
+    rows = max(_LOGITS_AT_ONCE.get(states.device.type, 2**24) // len(weight) // 256, 1) * 256
+    return [slice(start, start + rows) for start in range(0, len(states), rows)]
 
 
 def _in_working_precision(*tensors: Tensor) -> list[Tensor]:
@@ -28,13 +44,20 @@ def _in_working_precision(*tensors: Tensor) -> list[Tensor]:
 @torch.no_grad()
 def token_losses(states: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     """[T] losses in nats, for measuring."""
-    slices = _log_probabilities(*_in_working_precision(states, weight))
-    return torch.cat([-table.gather(1, targets[part, None])[:, 0] for part, table in slices])
+    states, weight = _in_working_precision(states, weight)
+    return torch.cat(
+        [
+            _chosen((states[part] @ weight.T).log_softmax(-1, dtype=torch.float32), targets[part])
+            for part in _slices(states, weight)
+        ]
+    )
 
 
-def summed_loss(states: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+def summed_loss(
+    states: Tensor, weight: Tensor, targets: Tensor, measure: CrossEntropy = cross_entropy
+) -> Tensor:
     """The sum of the losses, for training."""
-    loss: Tensor = _SummedLoss.apply(states, weight, targets)  # type: ignore[no-untyped-call]
+    loss: Tensor = _SummedLoss.apply(states, weight, targets, measure)  # type: ignore[no-untyped-call]
     return loss
 
 
@@ -42,21 +65,22 @@ class _SummedLoss(torch.autograd.Function):
     """Takes the gradients in the forward pass, while each slice of logits is at hand."""
 
     @staticmethod
-    def forward(ctx: Any, states: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, states: Tensor, weight: Tensor, targets: Tensor, measure: CrossEntropy
+    ) -> Tensor:
         total = states.new_zeros((), dtype=torch.float32)
-        state_gradient, weight_gradient = torch.empty_like(states), torch.zeros_like(weight)
+        state_gradient = torch.empty_like(states)
+        weight_gradient = torch.zeros_like(weight, dtype=torch.float32)
         states, weight = _in_working_precision(states, weight)
-        for part, table in _log_probabilities(states, weight):
-            chosen = torch.arange(len(table), device=table.device), targets[part]
-            total -= table[chosen].sum()
-            table.exp_()[chosen] -= 1  # now the gradient of the logits
-            logit_gradient = table.to(states.dtype)
+        for part in _slices(states, weight):
+            losses, logit_gradient = measure(states[part] @ weight.T, targets[part])
+            total += losses.sum()
             state_gradient[part] = logit_gradient @ weight
             weight_gradient += logit_gradient.T @ states[part]
         ctx.save_for_backward(state_gradient, weight_gradient)
         return total
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, Tensor, None, None]:
         state_gradient, weight_gradient = ctx.saved_tensors
-        return state_gradient * scale, weight_gradient * scale, None
+        return state_gradient * scale, weight_gradient * scale, None, None

@@ -1,0 +1,91 @@
+"""The paper's AdamW, and Muon for the layers' matrices with AdamW for the rest."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from smokyquartz.model.device import mixed_precision
+
+_BETAS, _WEIGHT_DECAY = (0.9, 0.95), 0.1  # the paper's
+_MOMENTUM = 0.95
+_UPDATE_SIZE = 0.2  # the root mean square of Muon's update, about that of AdamW's
+_QUINTIC, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5  # Keller Jordan's, for Newton-Schulz
+_VALUES_AT_ONCE = 2**27
+
+
+def new_optimizer(model: nn.Module, name: str = "adamw") -> torch.optim.Optimizer:
+    groups: dict[tuple[float, bool], list[Tensor]] = defaultdict(list)
+    for label, weight in model.named_parameters():
+        is_matrix = weight.ndim > 1  # the others are the norms' gains
+        groups[_WEIGHT_DECAY * is_matrix, is_matrix and "layers." in label].append(weight)
+    settings = [
+        {"params": weights, "weight_decay": decay, "hidden": hidden}
+        for (decay, hidden), weights in groups.items()
+    ]
+    return {"adamw": torch.optim.AdamW, "muon": Muon}[name](settings, betas=_BETAS, fused=True)
+
+
+class Muon(torch.optim.AdamW):
+    """Moves each hidden matrix by its momentum, with all singular values brought near 1."""
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            for weights in _alike(group["params"]) if group["hidden"] else ():
+                self._update(weights, group["lr"], group["weight_decay"])
+        return super().step(closure)
+
+    def _update(self, weights: list[Tensor], rate: float, decay: float) -> None:
+        directions = []
+        for weight in weights:
+            assert weight.grad is not None
+            if not (state := self.state[weight]):
+                state["momentum"] = torch.zeros_like(weight)
+            state["momentum"].lerp_(weight.grad, 1 - _MOMENTUM)
+            directions.append(weight.grad.lerp_(state["momentum"], _MOMENTUM))  # Nesterov's
+            weight.grad = None  # so that AdamW passes it by
+        size = rate * _UPDATE_SIZE * math.sqrt(max(weights[0].shape))
+        for weight, update in zip(weights, _shared_out(torch.stack(directions)), strict=True):
+            weight.mul_(1 - rate * decay).sub_(update, alpha=size)
+
+
+def _alike(weights: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Matrices of one shape, as many as are worked on together."""
+    by_shape: dict[torch.Size, list[Tensor]] = defaultdict(list)
+    for weight in weights:
+        by_shape[weight.shape].append(weight)
+    for shape, same in by_shape.items():
+        mesh = getattr(same[0], "device_mesh", None)
+        count = max(_VALUES_AT_ONCE // shape.numel(), 1) * (mesh.size(-1) if mesh else 1)
+        yield from (same[start : start + count] for start in range(0, len(same), count))
+
+
+def _shared_out(matrices: Tensor) -> Tensor:
+    """Under FSDP2, devices trade their rows of every matrix for a few whole ones, and back."""
+    if not hasattr(matrices, "device_mesh"):
+        return orthogonalise(matrices)
+    from torch.distributed.tensor import DTensor, Shard  # slow to import
+
+    assert isinstance(matrices, DTensor)
+    whole = matrices.redistribute(
+        placements=[Shard(0) if place.is_shard() else place for place in matrices.placements]
+    )
+    whole.to_local().copy_(orthogonalise(whole.to_local()))
+    return whole.redistribute(placements=matrices.placements)
+
+
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """[n, rows, columns], with the same singular vectors and values between about 0.7 and 1.2."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalise(matrices.mT).mT
+    a, b, c = _QUINTIC
+    x: Tensor = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-12)
+    with mixed_precision(x.device):
+        for _ in range(_ITERATIONS):
+            gram = x @ x.mT
+            x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x

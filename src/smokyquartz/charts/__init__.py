@@ -1,0 +1,7 @@
+"""Numbers to SVG. A chart needs no style sheet or script, so it also stands alone as a file."""
+
+from smokyquartz.charts.bars import bar_chart
+from smokyquartz.charts.differences import Interval, difference_chart
+from smokyquartz.charts.lines import Line, Link, line_chart
+
+__all__ = ["Interval", "Line", "Link", "bar_chart", "difference_chart", "line_chart"]

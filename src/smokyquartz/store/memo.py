@@ -1,5 +1,6 @@
 """What was learnt by reading raw files, remembered for as long as each file is unchanged."""
 
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -37,6 +38,23 @@ class Memo:
 
     def digest(self, path: Path) -> str:
         return self.recall(f"sha256 {path.absolute()}", stamp(path), lambda: digest_file(path))
+
+    def note_place(self, name: str, path: Path) -> None:
+        """Where the file is that keys know by this name, so that it can be verified."""
+        if file := self._file:
+            self.recall(
+                f"place {name}",
+                f"{file} {path}",
+                lambda: [os.path.relpath(path, file.parent), str(path.absolute())],
+            )
+
+    def place(self, name: str) -> Path | None:
+        """Beside the run first, for a project that was copied whole; else where it was last."""
+        if not self._file or f"place {name}" not in self._known:
+            return None
+        _, places = self._known[f"place {name}"]
+        paths = [Path(os.path.normpath(self._file.parent / place)) for place in places]
+        return next(filter(Path.is_file, paths), paths[-1])
 
     def save(self) -> None:
         if self._file and self._changed:

@@ -1,0 +1,1 @@
+"""A sharded, memory-mapped suffix array over the corpus's units."""

@@ -1,0 +1,122 @@
+"""What `trace`, `why` and `batch` give. Positions count characters, and texts are masked."""
+
+from dataclasses import dataclass
+
+from smokyquartz.store.files import Json
+
+EXPOSURE = "A match shows that the text is in the corpus, not that it caused the model's output."
+
+
+@dataclass(frozen=True)
+class Step:
+    phase: str
+    step: int  # from 1 in each phase
+    skipped: bool  # its gradient was not finite, so it changed no weight
+
+
+@dataclass(frozen=True)
+class Hit:
+    """One place in one document where a span occurs."""
+
+    id: str
+    source: str
+    file: str
+    row: int
+    split: str  # only `train` is ever trained on
+    start: int  # of the match, in the document's text in `corpus/`
+    end: int
+    before: str
+    match: str
+    after: str
+    exact: bool  # false if it differs from the span in case, width, spacing or punctuation
+    steps: list[Step]  # all that trained on a part of the match
+
+
+@dataclass(frozen=True)
+class Span:
+    """A stretch of the given text that occurs in the corpus. Spans may overlap."""
+
+    text: str
+    start: int
+    end: int
+    units: int
+    count: int  # of occurrences, exact or folded
+    documents: list[Hit]  # the best first
+
+
+@dataclass(frozen=True)
+class Trace:
+    text: str
+    spans: list[Span]  # the longest and rarest first
+    trained: bool  # whether the run has any trained step
+    checkpoint: str | None  # `PHASE:STEP`, if only what that had seen was searched
+    note: str = EXPOSURE
+
+
+@dataclass(frozen=True)
+class Change:
+    """One edit: `old` stood between `before` and `after`, and `new` took its place."""
+
+    name: str
+    before: str
+    old: str
+    new: str
+    after: str
+
+
+@dataclass(frozen=True)
+class Check:
+    """One rule, as it was applied to one record."""
+
+    rule: str
+    signal: str
+    value: float | None  # None where the signal does not apply
+    above: bool  # whether the rule removes values above the limit, or below
+    limit: float | None
+    failed: bool
+
+
+@dataclass(frozen=True)
+class Story:
+    """What became of one record."""
+
+    id: str
+    source: str
+    file: str
+    row: int
+    url: str | None
+    meta: Json
+    kind: str
+    language: str | None
+    raw: str  # as it was read
+    edits: list[Change]  # in the order in which they were made
+    text: str  # after the edits
+    signals: dict[str, float]
+    checks: list[Check]
+    rule: str | None  # that removed it; None if it is in the corpus
+    value: float | None  # what that rule measured
+    duplicate_of: str | None  # the copy that was kept, or the benchmark item that it holds
+    split: str | None  # None if it was removed
+    trained: bool  # whether the run has any trained step
+    steps: list[Step]
+    same_url: list[str]  # if it was asked for by URL: the ids of the other records that have it
+
+
+@dataclass(frozen=True)
+class Slice:
+    """What one step took of one document."""
+
+    id: str
+    source: str
+    start: int  # in the document's text in `corpus/`; a character that is cut counts on both sides
+    end: int
+    tokens: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Batch:
+    phase: str
+    step: int
+    metrics: Json | None  # its line of `metrics.jsonl`; None if it has not been trained
+    documents: list[Slice]  # in the batch's order

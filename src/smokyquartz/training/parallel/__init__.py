@@ -1,0 +1,1 @@
+"""Training on several devices, added to a plain model from outside."""

@@ -1,0 +1,131 @@
+"""How training is shared among devices, and the memory and arithmetic it takes. No torch here."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from smokyquartz.errors import QuartzError
+from smokyquartz.model.shape import Shape
+
+# Tokens x hidden in a micro-batch, beyond which a larger one is no faster.
+_ENOUGH = {"cpu": 2**19, "cuda": 2**25}
+# The program itself, and a slice of the logits.
+_FIXED_BYTES = {"cpu": 800 * 10**6, "cuda": 4 * 10**9}
+_USABLE = 0.85  # of a device's memory: the rest is for fragmentation, and the estimate's error
+
+
+@dataclass(frozen=True)
+class Layout:
+    """It changes no batch, and the weights only by rounding. `fit` settles each None."""
+
+    devices: int = 1
+    pipeline: int = 1  # stages, each with some of the layers
+    sequence: int = 1  # devices that share each row
+    replicas: int | None = None  # copies of a stage, each sharded over devices of its own
+    micro_batch: int | None = None  # rows that go through the model at once
+    recompute: bool | None = None  # keep only each layer's input for the backward pass
+    resident: bool | None = None  # gather sharded weights once a step, not in each micro-batch
+
+    def __post_init__(self) -> None:
+        for name in ("devices", "pipeline", "sequence", "replicas", "micro_batch"):
+            if (count := getattr(self, name)) is not None and count < 1:
+                raise QuartzError(f"--{name.replace('_', '-')} is {count}. Give 1 or more.")
+        for name in ("sequence", "replicas"):
+            if self.devices % (self.pipeline * (count := getattr(self, name) or 1)):
+                raise QuartzError(
+                    f"--pipeline {self.pipeline} with --{name} {count} needs a multiple of "
+                    f"{self.pipeline * count} devices, not {self.devices}. Change them, or --devices."
+                )
+
+    @property
+    def stage_devices(self) -> int:
+        return self.devices // self.pipeline
+
+    @property
+    def lanes(self) -> int:
+        """How many micro-batches are trained on side by side."""
+        return self.stage_devices // self.sequence
+
+    @property
+    def shards(self) -> int:
+        """Into how many parts each weight is cut."""
+        return self.stage_devices // (self.replicas or 1)
+
+    def check(self, shape: Shape) -> None:
+        if self.pipeline > shape.layers:
+            raise QuartzError(
+                f"--pipeline can be {shape.layers} at most: one stage for each layer."
+            )
+        if shape.heads % self.sequence:
+            raise QuartzError(f"--sequence must divide the model's {shape.heads} heads.")
+
+
+def stage_layers(shape: Shape, stages: int) -> list[range]:
+    """Stages of about equal work: the last has fewer layers, since it computes the logits."""
+    work = shape.layers + shape.vocabulary * shape.hidden / _layer_matrices(shape)
+    ends = [min(round(work * n / stages), shape.layers - stages + n) for n in range(stages)]
+    return [range(start, end) for start, end in pairwise([*ends, shape.layers])]
+
+
+def step_flops(shape: Shape, lengths: Iterable[int]) -> int:
+    """Forward and backward over pieces of these lengths: 6N a token, and the attention left."""
+    multiplying = shape.layers * _layer_matrices(shape) + shape.vocabulary * shape.hidden
+    per_pair = 12 * shape.layers * shape.heads * shape.head_size
+    return sum(6 * multiplying * n + per_pair * n * (n + 1) // 2 for n in lengths)
+
+
+def memory_per_device(shape: Shape, layout: Layout, kind: str = "cuda") -> int:
+    """An estimate in bytes for the fullest device, of the `kind` "cuda" or "cpu"."""
+    layer, table = _layer_matrices(shape), shape.vocabulary * shape.hidden
+    tokens = (layout.micro_batch or 1) * shape.context // layout.sequence
+    kept = tokens * (28 * shape.hidden + 8 * shape.intermediate)  # by a layer, for its gradient
+
+    def of_stage(number: int, layers: int) -> int:
+        first, last = number == 0, number == layout.pipeline - 1
+        tables = table * ((first or last) if shape.tie_embeddings else first + last)
+        weights = layers * layer + tables
+        state = 16 * weights // layout.shards  # with its gradient and two moments, in fp32
+        if layout.stage_devices == 1:
+            working = 2 * weights  # the bf16 copy
+        else:
+            working = 10 * tables + (6 * layers + 4 if layout.resident else 16) * layer
+        in_flight = (layout.pipeline - number) * layers
+        inputs = in_flight * 4 * tokens * shape.hidden
+        activations = kept + (inputs if layout.recompute else in_flight * kept)
+        return state + working + activations + last * 8 * table  # the logits' weight gradient
+
+    stages = enumerate(map(len, stage_layers(shape, layout.pipeline)))
+    return _FIXED_BYTES[kind] + max(of_stage(*stage) for stage in stages)
+
+
+def fit(
+    layout: Layout, shape: Shape, rows: int, memory: int, kind: str = "cuda", nodes: int = 1
+) -> Layout:
+    """The fastest layout for steps of `rows` that leaves room in `memory`, else the smallest."""
+    layout.check(shape)
+    choices = list(_fastest_first(layout, shape, rows, kind, nodes))
+    roomy = (c for c in choices if memory_per_device(shape, c, kind) <= _USABLE * memory)
+    return next(roomy, choices[-1])
+
+
+def _fastest_first(
+    given: Layout, shape: Shape, rows: int, kind: str, nodes: int
+) -> Iterator[Layout]:
+    own = -(-rows // given.lanes)
+    most = _ENOUGH[kind] * given.sequence // (shape.hidden * shape.context)
+    if given.pipeline > 1:  # it idles while it fills and drains, so it wants many micro-batches
+        most = min(most, own // (4 * given.pipeline))
+    sizes = [size for size in range(max(most, 1), 0, -1) if own % size == 0]
+    # Sharded inside each node, the weights need not cross the slower links between nodes.
+    by_node = nodes // given.pipeline if nodes % given.pipeline == 0 else 1
+    for recompute in (False, True) if given.recompute is None else (given.recompute,):
+        for resident in (True, False) if given.resident is None else (given.resident,):
+            for replicas in (given.replicas,) if given.replicas else (by_node, 1):
+                settled = replace(given, recompute=recompute, resident=resident, replicas=replicas)
+                for size in [given.micro_batch] if given.micro_batch else sizes:
+                    yield replace(settled, micro_batch=size)
+
+
+def _layer_matrices(shape: Shape) -> int:
+    attention = 2 * (shape.heads + shape.kv_heads) * shape.head_size
+    return shape.hidden * (attention + 3 * shape.intermediate)

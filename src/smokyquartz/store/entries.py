@@ -2,7 +2,7 @@
 
 import shutil
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +18,7 @@ class Output(NamedTuple):
 
     facts: Json  # counts and figures, for summaries and later stages
     parts: Sequence["Entry"] = ()  # entries of its shards, in order
+    described: Mapping[str, Json] = {}  # files that their writers have passed to `describe` already
 
 
 @dataclass(frozen=True)
@@ -100,12 +101,10 @@ class Store:
         unfinished = self.scratch / uuid.uuid4().hex
         unfinished.mkdir(parents=True)
         try:
-            facts, parts = write(unfinished)
-            files = {
-                path.relative_to(unfinished).as_posix(): describe(path)
-                for path in sorted(unfinished.rglob("*"))
-                if path.is_file()
-            }
+            facts, parts, described = write(unfinished)
+            paths = filter(Path.is_file, sorted(unfinished.rglob("*")))
+            names = {path.relative_to(unfinished).as_posix(): path for path in paths}
+            files = {name: described.get(name) or describe(path) for name, path in names.items()}
             manifest = {
                 "spec": spec.to_json(),
                 "files": files,

@@ -13,7 +13,9 @@ Published = Mapping[str, Json | None]
 
 
 def _present(run: Path, folder: str) -> list[str]:
-    paths = (path for path in (run / folder).rglob("*") if path.is_symlink() or path.is_file())
+    """The files in a public folder. A public file, such as the report, stands for itself."""
+    inside = (path for path in (run / folder).rglob("*") if path.is_symlink() or path.is_file())
+    paths = [run / folder] if (run / folder).is_file() else inside
     return [path.relative_to(run).as_posix() for path in paths]
 
 

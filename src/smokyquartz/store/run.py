@@ -16,7 +16,7 @@ from smokyquartz.store.public import replace_folder, up_to_date
 from smokyquartz.store.spec import Spec
 
 FORMAT = 1
-PUBLIC_FOLDERS = ("corpus", "removed", "audit", "tokenizer", "models")
+PUBLIC_FOLDERS = ("corpus", "removed", "audit", "quality", "tokenizer", "models")
 _RECORD = "run.json"
 
 
@@ -141,8 +141,9 @@ class Run:
         return path.open("w", buffering=1)
 
     def publish(self, folder: str, *entries: Entry) -> None:
-        """Make a public folder show the entries' files under its name. With none, it goes."""
-        files = [file for entry in entries for file in entry.named_files(f"{folder}/")]
+        """Make a public folder or file show what the entries have under its name. Or it goes."""
+        prefix = folder if Path(folder).suffix else f"{folder}/"
+        files = [file for entry in entries for file in entry.named_files(prefix)]
         before, wanted = self._record["published"], {name: file for name, _, file in files}
         if up_to_date(self.folder, folder, before, wanted):
             return
@@ -150,5 +151,5 @@ class Run:
         self.take_note(published=before | dict.fromkeys(wanted))
         paths = {name: path for name, path, _ in files}
         replace_folder(self.folder, folder, before, paths, self.store.scratch)
-        others = {name: file for name, file in before.items() if not name.startswith(f"{folder}/")}
+        others = {name: file for name, file in before.items() if not name.startswith(prefix)}
         self.take_note(published=others | wanted)

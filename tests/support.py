@@ -101,4 +101,4 @@ def decode(tokenizer, ids):
 def metrics(run, phase="base"):
     """Each step's record, less its timing."""
     lines = (run / "models" / phase / "metrics.jsonl").read_text().splitlines()
-    return [json.loads(line) | {"tokens_per_second": None} for line in lines]
+    return [json.loads(line) | {"tokens_per_second": None, "mfu": None} for line in lines]

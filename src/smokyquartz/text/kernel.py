@@ -27,6 +27,12 @@ def inline(function: Function) -> Function:
     return cast(Function, numba.njit(inline="always", error_model="numpy")(function))
 
 
+def step(function: Function) -> Function:
+    """Like `inline`, for one with a loop, where Numba would still count. It can make no array."""
+    options = {"forceinline": True, "_nrt": False, "error_model": "numpy"}
+    return cast(Function, numba.njit(**options)(function))
+
+
 class Texts(NamedTuple):
     """Strings end to end: string `i` is `data[offsets[i]:offsets[i + 1]]`, valid UTF-8."""
 

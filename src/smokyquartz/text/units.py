@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from smokyquartz.text.characters import DIGIT, FOLDED, HAN, LETTER, character_table, decode, traits
-from smokyquartz.text.kernel import MULTIPLIER, Bytes, Offsets, Texts, Words, kernel
+from smokyquartz.text.kernel import MULTIPLIER, Bytes, Offsets, Texts, Words, kernel, step
 
 # A Han unit's id is its code point. A run's is a 30-bit hash under these flags.
 RUN = 1 << 31
@@ -29,6 +29,28 @@ def split_units(texts: Texts) -> Units:
     return Units(ids[: offsets[-1]], starts[: offsets[-1]], lengths[: offsets[-1]], offsets)
 
 
+@step
+def read_unit(data: Bytes, at: int, end: int, table: Words) -> tuple[int, int, int]:
+    """The id and length of the unit at byte `at`, and its end. Other characters have length 0."""
+    point, at = decode(data, at)
+    entry = traits(table, point)
+    unit, length = entry & FOLDED, 0
+    if entry & HAN:
+        length = 1
+    elif entry & (LETTER | DIGIT):
+        state, seen, length = np.uint64(unit) * MULTIPLIER, entry, 1
+        while at < end:
+            point, after = decode(data, at)
+            entry = traits(table, point)
+            if not entry & (LETTER | DIGIT):
+                break
+            state = (state ^ np.uint64(entry & FOLDED)) * MULTIPLIER
+            seen, length, at = seen | entry, length + 1, after
+        mixed = (state ^ state >> np.uint64(32)) * MULTIPLIER >> np.uint64(34)
+        unit = int(np.int64(mixed)) | RUN | (HAS_LETTER if seen & LETTER else 0)
+    return unit, length, at
+
+
 @kernel
 def _split(
     data: Bytes, text_offsets: Offsets, table: Words, ids: Words, starts: Words, lengths: Words
@@ -40,24 +62,9 @@ def _split(
         at = begin
         while at < end:
             start = at
-            point, at = decode(data, at)
-            entry = traits(table, point)
-            if entry & HAN:
-                unit, length = entry & FOLDED, 1
-            elif entry & (LETTER | DIGIT):
-                state, seen, length = np.uint64(entry & FOLDED) * MULTIPLIER, entry, 1
-                while at < end:
-                    point, after = decode(data, at)
-                    entry = traits(table, point)
-                    if not entry & (LETTER | DIGIT):
-                        break
-                    state = (state ^ np.uint64(entry & FOLDED)) * MULTIPLIER
-                    seen, length, at = seen | entry, length + 1, after
-                mixed = (state ^ state >> np.uint64(32)) * MULTIPLIER >> np.uint64(34)
-                unit = int(np.int64(mixed)) | RUN | (HAS_LETTER if seen & LETTER else 0)
-            else:
-                continue
-            ids[count], starts[count], lengths[count] = unit, start - begin, length
-            count += np.uint64(1)
+            unit, length, at = read_unit(data, at, end, table)
+            if length:
+                ids[count], starts[count], lengths[count] = unit, start - begin, length
+                count += np.uint64(1)
         offsets[text + 1] = count
     return offsets

@@ -40,6 +40,13 @@ def mixed_precision(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=native)
 
 
+def in_working_precision(tensor: torch.Tensor) -> torch.Tensor:
+    """In bf16 where that is what `mixed_precision` computes in."""
+    device = tensor.device.type
+    is_mixed = device != "meta" and torch.is_autocast_enabled(device)
+    return tensor.to(torch.get_autocast_dtype(device)) if is_mixed else tensor
+
+
 def keep_freed_memory() -> None:
     """Stop glibc from handing freed tensors back, only to fault their pages in again next step."""
     if platform.libc_ver()[0] == "glibc":

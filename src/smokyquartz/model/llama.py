@@ -12,12 +12,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from smokyquartz.model.device import in_working_precision
 from smokyquartz.model.loss import cross_entropy, summed_loss
 from smokyquartz.model.rope import rotate, rotation
 from smokyquartz.model.shape import Shape
 
 # (layer, queries [T, heads, D], keys [T, kv_heads, D], values [T, kv_heads, D]) -> [T, heads, D]
 Attend = Callable[[str, Tensor, Tensor, Tensor], Tensor]
+
+
+class Norm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
 
 
 class Attention(nn.Module):
@@ -55,9 +61,9 @@ class Block(nn.Module):
     def __init__(self, shape: Shape, layer: str) -> None:
         super().__init__()
         self.layer = layer
-        self.input_layernorm = nn.RMSNorm(shape.hidden, shape.norm_eps)
+        self.input_layernorm = Norm(shape.hidden, shape.norm_eps)
         self.self_attn = Attention(shape)
-        self.post_attention_layernorm = nn.RMSNorm(shape.hidden, shape.norm_eps)
+        self.post_attention_layernorm = Norm(shape.hidden, shape.norm_eps)
         self.mlp = FeedForward(shape)
 
     def forward(self, x: Tensor, turn: tuple[Tensor, Tensor], attend: Attend) -> Tensor:
@@ -81,7 +87,7 @@ class Llama(nn.Module):
         self.embed_tokens = nn.Embedding(shape.vocabulary, shape.hidden)
         # By name, so that a layer keeps its weights' names when others are on another device.
         self.layers = nn.ModuleDict({n: Block(shape, n) for n in map(str, range(shape.layers))})
-        self.norm = nn.RMSNorm(shape.hidden, shape.norm_eps)
+        self.norm = Norm(shape.hidden, shape.norm_eps)
         if not shape.tie_embeddings:
             self.lm_head = nn.Linear(shape.hidden, shape.vocabulary, bias=False)
         self.cross_entropy = cross_entropy  # here, so that it can be compiled with the blocks
@@ -89,12 +95,12 @@ class Llama(nn.Module):
     @property
     def output_weight(self) -> Tensor:
         """[vocabulary, hidden]. Callers take logits only where, and as many as, they need."""
-        return (self.embed_tokens if self.shape.tie_embeddings else self.lm_head).weight
+        return (self.lm_head if hasattr(self, "lm_head") else self.embed_tokens).weight
 
     def forward(self, x: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """[T] tokens, or the states of the stage before, at [T] positions to [T, hidden] states."""
         if self.embed_tokens is not None:
-            x = self.embed_tokens(x)
+            x = in_working_precision(self.embed_tokens(x))
         turn = rotation(self.shape, positions)
         for block in self.layers.values():
             x = block(x, turn, attend)

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from smokyquartz.model.device import in_working_precision
+
 # On a CPU the slice should stay in the cache. A GPU wants more work in each call.
 _LOGITS_AT_ONCE = {"cpu": 2**21, "cuda": 2**28}
 
@@ -34,17 +36,10 @@ def _slices(states: Tensor, weight: Tensor) -> list[slice]:
     return [slice(start, start + rows) for start in range(0, len(states), rows)]
 
 
-def _in_working_precision(*tensors: Tensor) -> list[Tensor]:
-    device = tensors[0].device.type
-    if not torch.is_autocast_enabled(device):
-        return list(tensors)
-    return [tensor.to(torch.get_autocast_dtype(device)) for tensor in tensors]
-
-
 @torch.no_grad()
 def token_losses(states: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     """[T] losses in nats, for measuring."""
-    states, weight = _in_working_precision(states, weight)
+    states, weight = in_working_precision(states), in_working_precision(weight)
     return torch.cat(
         [
             _chosen((states[part] @ weight.T).log_softmax(-1, dtype=torch.float32), targets[part])
@@ -71,7 +66,7 @@ class _SummedLoss(torch.autograd.Function):
         total = states.new_zeros((), dtype=torch.float32)
         state_gradient = torch.empty_like(states)
         weight_gradient = torch.zeros_like(weight, dtype=torch.float32)
-        states, weight = _in_working_precision(states, weight)
+        states, weight = in_working_precision(states), in_working_precision(weight)
         for part in _slices(states, weight):
             losses, logit_gradient = measure(states[part] @ weight.T, targets[part])
             total += losses.sum()

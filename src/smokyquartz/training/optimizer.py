@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from smokyquartz.model.device import mixed_precision
 
 _BETAS, _WEIGHT_DECAY = (0.9, 0.95), 0.1  # the paper's
-_MOMENTUM = 0.95
-_UPDATE_SIZE = 0.2  # the root mean square of Muon's update, about that of AdamW's
+_MOMENTUM = 0.9
+_UPDATE_SIZE = 0.1  # the root mean square of Muon's update, as a share of the rate
 _QUINTIC, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5  # Keller Jordan's, for Newton-Schulz
 _VALUES_AT_ONCE = 2**27
 

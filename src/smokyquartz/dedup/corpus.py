@@ -38,7 +38,8 @@ def write_part(part: Part, folder: Path) -> Json:
 
 
 def no_documents() -> Json:
-    return {"documents": 0, "bytes": 0, "held_out": 0, "withheld": 0, "removed": {}}
+    counts = dict.fromkeys(["documents", "bytes", "held_out", "withheld"], 0)
+    return counts | {"languages": {}, "removed": {}}
 
 
 def add_counts(total: Json, counts: Json) -> None:
@@ -84,16 +85,20 @@ def _splits(segment: Segment) -> pa.Array:
 
 def _counts(kept: pa.Table, gone: pa.Table) -> Json:
     splits = Counter(kept["split"].filter(pc.not_equal(kept["split"], TRAIN)).to_pylist())
-    rules = gone["rule"].cast(pa.string())
-    return _size(kept["text"]) | {
+    return _size(pc.binary_length(kept["text"])) | {
         "held_out": splits[VALIDATION],
         "withheld": splits[WITHHELD],
-        "removed": {
-            rule.as_py(): _size(gone["text"].filter(pc.equal(rules, rule)))
-            for rule in rules.unique()
-        },
+        "languages": _sizes_by(kept, "language"),
+        "removed": _sizes_by(gone, "rule"),
     }
 
 
-def _size(texts: pa.ChunkedArray) -> Json:
-    return {"documents": len(texts), "bytes": pc.sum(pc.binary_length(texts), min_count=0).as_py()}
+def _sizes_by(table: pa.Table, column: str) -> Json:
+    labels, sizes = table[column].cast(pa.string()), pc.binary_length(table["text"])
+    return {
+        label.as_py(): _size(sizes.filter(pc.equal(labels, label))) for label in labels.unique()
+    }
+
+
+def _size(sizes: pa.ChunkedArray) -> Json:
+    return {"documents": len(sizes), "bytes": pc.sum(sizes, min_count=0).as_py()}

@@ -11,7 +11,7 @@ from smokyquartz.store.run import Run, is_run
 from smokyquartz.store.spec import Spec
 from smokyquartz.store.stage import Job, Workshop
 
-VERSION = 2
+VERSION = 3
 CLEANED_TEXT = "the cleaned text"  # the name of the stage's main input
 HASHES, REMOVALS, SPLITS = "dedup-hashes", "dedup-removals", "dedup-splits"  # of its entries
 

@@ -1,12 +1,54 @@
 """Turn what a user gave for a model or a tokenizer, a path or a Hub name, into a local path."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from smokyquartz.errors import QuartzError
+from smokyquartz.store.files import Json, read_json
+from smokyquartz.store.run import Run, is_run
+
+MODEL_CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
+_INDEX_FILE = f"{WEIGHTS_FILE}.index.json"
+_MODEL_FILES = ["model*.safetensors", _INDEX_FILE, "*config.json", "tokenizer.json", "*.jinja"]
 
 
-def locate(name: str, folder: Path, files: list[str]) -> Path:
+def find_model(name: str, folder: Path | None = None) -> Path:
+    """The Llama folder of a path (in `folder`), a Hub name, or a run's last finished phase."""
+    path = locate(name, folder or Path.cwd(), _MODEL_FILES, _is_whole_model)
+    if not is_run(path):
+        return path
+    for phase in reversed(Run(path).last_phases):
+        if (path / "models" / phase / MODEL_CONFIG_FILE).exists():
+            return path / "models" / phase
+    raise QuartzError(f"{name} has no finished model yet. Run `quartz build` to train one.")
+
+
+def model_config(folder: Path) -> Json:
+    try:
+        return read_json(folder / MODEL_CONFIG_FILE)
+    except (FileNotFoundError, NotADirectoryError, ValueError) as error:
+        raise QuartzError(
+            f"{folder} has no usable {MODEL_CONFIG_FILE} ({error}). Give a whole run, or a Llama "
+            "folder such as RUN/models/base."
+        ) from error
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """Those that the folder ought to have."""
+    if (folder / WEIGHTS_FILE).exists() or not (folder / _INDEX_FILE).exists():
+        return [folder / WEIGHTS_FILE]
+    return sorted(
+        {folder / name for name in read_json(folder / _INDEX_FILE)["weight_map"].values()}
+    )
+
+
+def _is_whole_model(folder: Path) -> bool:
+    small = map(folder.joinpath, [MODEL_CONFIG_FILE, "tokenizer.json", "tokenizer_config.json"])
+    return all(file.exists() for file in [*small, *weight_files(folder)])
+
+
+def locate(name: str, folder: Path, files: list[str], is_whole: Callable[[Path], bool]) -> Path:
     """The path `name` in `folder`, or else a folder with `files` (patterns) of that Hub model."""
     path = folder / Path(name).expanduser()
     if path.exists():
@@ -14,18 +56,17 @@ def locate(name: str, folder: Path, files: list[str]) -> Path:
     # `runs/frist` beside a folder `runs` is a slip of the hand, and is not sent to the Hub.
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or path.parent.exists():
         raise QuartzError(f"{path} does not exist. Give a path, or a Hub name such as owner/name.")
-    return _download(name, files)
+    return _download(name, files, is_whole)
 
 
-def _download(name: str, files: list[str]) -> Path:
+def _download(name: str, files: list[str], is_whole: Callable[[Path], bool]) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import LocalEntryNotFoundError
 
-    # Files that are on this machine come first, so that a build does not change when the Hub
-    # does. Only the Hub can say whether all the files of a pattern are here.
+    # Files that are on this machine come first, so that a build does not change when the Hub does.
     try:
         cached = Path(snapshot_download(name, allow_patterns=files, local_files_only=True))
-        if all((cached / file).exists() for file in files):
+        if is_whole(cached):
             return cached
     except LocalEntryNotFoundError:
         pass

@@ -20,7 +20,6 @@ def test_the_three_look_ups_agree_with_counting(table):
         assert before == had[taker] == quota.count(taker, row)
         assert quota.row(taker, before, 100) == row
         had[taker] += 1
-    assert quota.count("nobody", 100) == 0
 
 
 @settings(max_examples=30)

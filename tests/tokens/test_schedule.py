@@ -7,9 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from smokyquartz import QuartzError
+from smokyquartz.model.shape import first_shape
 from smokyquartz.recipe.training import Training
 from smokyquartz.tokens import streams
-from smokyquartz.tokens.phases import plan_phases
+from smokyquartz.tokens.mixing import supply_of
+from smokyquartz.tokens.planning import plan_phases
 from smokyquartz.tokens.schedule import Schedule
 from smokyquartz.tokens.shards import (
     TOKENS_FILE,
@@ -34,11 +36,10 @@ def write_shard(folder, number, lengths, first_id=1):
 
 
 def schedule_of(shards, phases, groups=None, seed=1):
-    tokens = {
-        name: np.sum([s.streams for s in own], axis=0).tolist() for name, own in shards.items()
-    }
+    training, supplies = Training(phases=phases), {n: supply_of(own) for n, own in shards.items()}
+    model = first_shape(training.model, {"size": 1000})
     groups = groups or {name: name for name in shards}
-    return Schedule(seed, plan_phases(Training(phases=phases), groups, tokens, 1000), shards)
+    return Schedule(seed, plan_phases(training, groups, supplies, model), shards)
 
 
 def all_pieces(schedule, phase):

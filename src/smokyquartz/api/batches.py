@@ -4,14 +4,16 @@ from functools import partial
 from os import PathLike
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch.utils.data import Dataset
 
 from smokyquartz.errors import QuartzError
-from smokyquartz.recipe.training import Training
 from smokyquartz.store.run import Run
-from smokyquartz.tokens.shards import read_pieces
-from smokyquartz.training.course import plan_course
+from smokyquartz.tokens.shards import NO_LOSS, read_pieces
+from smokyquartz.training.course import open_course
+
+_IGNORED = -100  # by torch's `cross_entropy`
 
 
 class Batches(Dataset[dict[str, torch.Tensor]]):
@@ -19,6 +21,7 @@ class Batches(Dataset[dict[str, torch.Tensor]]):
 
     It holds `input_ids`, `targets` (the next token at each place) and `position_ids`, which start
     from 0 at each document. Each is [rows, context], with this `rank`'s share of the step's rows.
+    A target of -100 has no loss. A row of conversations is filled up with one more such document.
     """
 
     def __init__(
@@ -30,16 +33,15 @@ class Batches(Dataset[dict[str, torch.Tensor]]):
         world_size: int = 1,
     ) -> None:
         opened = Run(Path(run))
-        encoded, tokenizer = opened.entry("encode"), opened.entry("tokenizer")
-        training = Training.model_validate(opened.note("training"))
-        self._schedule = plan_course(training, opened.note("groups"), tokenizer, encoded).schedule
-        self.phase = self._schedule.plan(phase or training.phases[0].name)
+        course = open_course(opened)
+        self._schedule = course.schedule
+        self.phase = self._schedule.plan(phase or course.training.phases[0].name)
         if not 0 <= rank < world_size or self.phase.rows_per_step % world_size:
             raise QuartzError(
                 f"A step has {self.phase.rows_per_step} rows. Give a world_size that divides "
                 "that, and a rank below it."
             )
-        self._begin, self._rows = tokenizer.facts["begin"], slice(rank, None, world_size)
+        self._begin, self._rows = course.tokenizer.facts["begin"], slice(rank, None, world_size)
         self._reopen = partial(Batches, opened.folder, phase, rank=rank, world_size=world_size)
 
     def __len__(self) -> int:
@@ -47,13 +49,17 @@ class Batches(Dataset[dict[str, torch.Tensor]]):
 
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
         step = range(1, len(self) + 1)[index]
-        packed = read_pieces(self._schedule.pieces(self.phase.name, step, self._rows), self._begin)
-        arrays = {
-            "input_ids": packed.inputs,
-            "targets": packed.targets,
-            "position_ids": packed.positions(),
-        }
-        return {key: torch.from_numpy(a).view(-1, self.phase.context) for key, a in arrays.items()}
+        rows = self._schedule.rows(self.phase.name, step, self._rows)
+        inputs, targets, positions = np.zeros((3, len(rows), self.phase.context), np.int64)
+        for number, pieces in enumerate(rows):
+            packed = read_pieces(pieces, self._begin)
+            gap = self.phase.context - len(packed.inputs)
+            inputs[number] = np.append(packed.inputs, np.full(gap, self._begin))
+            targets[number] = np.append(packed.targets, np.full(gap, NO_LOSS))
+            positions[number] = np.append(packed.positions(), np.arange(gap))
+        targets[targets == NO_LOSS] = _IGNORED
+        arrays = {"input_ids": inputs, "targets": targets, "position_ids": positions}
+        return {key: torch.from_numpy(array) for key, array in arrays.items()}
 
     def __reduce__(self) -> tuple[object, ...]:
         """A data loader's workers open the run for themselves."""

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from smokyquartz.model.shape import first_shape
 from smokyquartz.pipeline import STAGES, course_of, why_run
 from smokyquartz.recipe import Recipe, load_recipe
 from smokyquartz.recipe.rules_of_thumb import BYTES_PER_TOKEN, MOST_EPOCHS
@@ -16,7 +17,9 @@ from smokyquartz.store.run import Run, is_run
 from smokyquartz.tokenizer.engine import Tokenizer
 from smokyquartz.tokenizer.folder import FIRST_MERGED_ID
 from smokyquartz.tokenizer.stage import find_tokenizer
-from smokyquartz.tokens.phases import PhasePlan, plan_phases
+from smokyquartz.tokens.mixing import Supply
+from smokyquartz.tokens.phases import PhasePlan
+from smokyquartz.tokens.planning import plan_phases
 from smokyquartz.tokens.shards import STREAM_LENGTHS, token_type
 from smokyquartz.training.history import abandoned_steps
 
@@ -60,7 +63,12 @@ def plan(recipe: str | PathLike[str] | Recipe, out: str | PathLike[str] | None =
     else:
         sizes, none_longer = _text_sizes(recipe, done), [0] * (len(STREAM_LENGTHS) - 1)
         streams = {name: [int(n / BYTES_PER_TOKEN), *none_longer] for name, n in sizes.items()}
-    phases = plan_phases(recipe, recipe.groups, streams, vocabulary)
+    phases = plan_phases(
+        recipe,
+        recipe.groups,
+        {n: Supply(s) for n, s in streams.items()},
+        first_shape(recipe.model, {"size": vocabulary}),
+    )
     sources = {name: _use(name, recipe, sum(streams[name]), phases) for name in recipe.sources}
 
     model, parameters = recipe.model, recipe.model.parameters(vocabulary)

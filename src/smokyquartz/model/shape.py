@@ -1,10 +1,12 @@
 """A Llama's dimensions, and their form in a Hugging Face `config.json`."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from smokyquartz.errors import QuartzError
+from smokyquartz.locate import MODEL_CONFIG_FILE
 from smokyquartz.recipe.training import ModelSettings
-from smokyquartz.store.files import Json
+from smokyquartz.store.files import Json, write_json
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,11 @@ class Shape:
     rope_scaling: Json | None = None
     norm_eps: float = 1e-5
 
+    @property
+    def parameters(self) -> int:
+        sizes = {key: getattr(self, key) for key in ModelSettings.model_fields if key != "start"}
+        return ModelSettings.model_construct(**sizes).parameters(self.vocabulary, self.head_size)
+
 
 _CONFIG_KEYS = {
     "vocabulary": "vocab_size",
@@ -38,6 +45,7 @@ _CONFIG_KEYS = {
     "rope_scaling": "rope_scaling",
     "norm_eps": "rms_norm_eps",
 }
+_ROPE_BASE = 10_000.0
 _FIXED = {"model_type": "llama", "hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
 
 
@@ -56,13 +64,46 @@ def shape_of(model: ModelSettings, vocabulary: int, context: int, rope_base: flo
     )
 
 
+def first_shape(model: ModelSettings, tokenizer: Json) -> Shape:
+    """Before the first phase, from the tokenizer stage's facts. A new model has no context yet."""
+    if not model.start:
+        return shape_of(model, tokenizer["size"], 0, _ROPE_BASE)
+    shape = from_config(tokenizer["start"]["config"])
+    if tokenizer["size"] > shape.vocabulary:
+        raise QuartzError(
+            f"The tokenizer of {model.start} has {tokenizer['size']:,} tokens, and its model only "
+            f"{shape.vocabulary:,}. Give model.start a folder whose files belong together."
+        )
+    for key in sorted(model.model_fields_set - {"start"}):
+        if (given := getattr(model, key)) != (own := getattr(shape, key)):
+            raise QuartzError(
+                f"model.{key} is {given}, but {model.start} has {own}. A recipe takes the shape "
+                "of the model that it starts from: leave the key out."
+            )
+    return shape
+
+
 def to_config(shape: Shape) -> Json:
     values = {key: getattr(shape, name) for name, key in _CONFIG_KEYS.items()}
     return {"architectures": ["LlamaForCausalLM"], **_FIXED, **values}
 
 
+def save_config(shape: Shape, begin: int, end: int | list[int], folder: Path) -> None:
+    """Generation stops at each `end`, and pads with the last."""
+    markers = {"bos_token_id": begin, "eos_token_id": end}
+    padding = {"pad_token_id": end if isinstance(end, int) else end[-1]}
+    write_json(folder / MODEL_CONFIG_FILE, to_config(shape) | markers | {"torch_dtype": "float32"})
+    write_json(folder / "generation_config.json", markers | padding)
+
+
 def from_config(config: Json) -> Shape:
-    """Raises `KeyError` for a missing key that transformers' `LlamaConfig` would have to guess."""
+    try:
+        return _from_config(config)
+    except KeyError as error:  # one that transformers' `LlamaConfig` would have to guess
+        raise QuartzError(f"The model's config.json lacks {error}. Give a whole one.") from None
+
+
+def _from_config(config: Json) -> Shape:
     for key, expected in _FIXED.items():
         if config.get(key, expected) != expected:
             raise QuartzError(
@@ -79,7 +120,7 @@ def from_config(config: Json) -> Shape:
         "max_position_embeddings": 2048,
         "rms_norm_eps": 1e-6,
         **{key: value for key, value in config.items() if value is not None},
-        "rope_theta": rope.pop("rope_theta", None) or config.get("rope_theta", 10_000.0),
+        "rope_theta": rope.pop("rope_theta", None) or config.get("rope_theta", _ROPE_BASE),
         "rope_scaling": None if rope["rope_type"] == "default" else rope,
     }
     return Shape(**{name: values[key] for name, key in _CONFIG_KEYS.items()})

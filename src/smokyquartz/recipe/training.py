@@ -1,6 +1,7 @@
 """Settings for the model and for the phases that train it."""
 
-from typing import Annotated, Self
+from itertools import pairwise
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     Field,
@@ -13,8 +14,12 @@ from pydantic import (
 
 from smokyquartz.recipe.table import Count, Name, Share, Table
 
+Optimizer = Literal["adamw", "muon"]
+RateSchedule = Literal["cosine", "wsd"]
+
 
 class ModelSettings(Table):
+    start: Annotated[str, Field(min_length=1)] | None = None  # a trained model to go on from
     layers: PositiveInt = 4
     hidden: PositiveInt = 256
     heads: PositiveInt | None = None
@@ -36,14 +41,18 @@ class ModelSettings(Table):
         multiple = 256 if self.hidden >= 1024 else 32
         return self.intermediate or -(-8 * self.hidden // (3 * multiple)) * multiple
 
-    def parameters(self, vocabulary: int) -> int:
-        kv = self.hidden // self.head_count * self.kv_head_count
-        layer = self.hidden * (2 * self.hidden + 2 * kv + 3 * self.intermediate_size + 2)
+    def parameters(self, vocabulary: int, head_size: int | None = None) -> int:
+        width = (self.head_count + self.kv_head_count) * (
+            head_size or self.hidden // self.head_count
+        )
+        layer = self.hidden * (2 * width + 3 * self.intermediate_size + 2)
         embeddings = vocabulary * self.hidden * (1 if self.tie_embeddings else 2)
         return self.layers * layer + embeddings + self.hidden
 
     @model_validator(mode="after")
     def _heads_divide(self) -> Self:
+        if self.start:  # whose own shape the other keys are checked against
+            return self
         if self.hidden % (2 * self.head_count):  # RoPE turns a head's values in pairs
             raise ValueError(f"'hidden' must be a multiple of twice 'heads' ({self.head_count})")
         if self.head_count % self.kv_head_count:
@@ -51,35 +60,65 @@ class ModelSettings(Table):
         return self
 
 
-class Phase(Table):
-    """A key that is left out is filled in by `tokens.phases`, mostly from the phase before."""
+class Changeable(Table):
+    """The keys of a phase that can be given new values from one of its steps on."""
+
+    learning_rate: PositiveFloat | None = None
+    mix: dict[str, NonNegativeFloat] | None = None
+    within: dict[str, Share] | None = None
+
+    @model_validator(mode="after")
+    def _mix_has_weight(self) -> Self:
+        if self.mix is not None and not any(self.mix.values()):
+            raise ValueError("'mix' needs a weight above 0")
+        return self
+
+
+class Change(Changeable):
+    step: Annotated[Count, Field(ge=2)]  # the first with the new values
+
+    @model_validator(mode="after")
+    def _changes_something(self) -> Self:
+        if self.model_fields_set == {"step"}:
+            raise ValueError("give a new 'learning_rate', 'mix' or 'within' beside 'step'")
+        return self
+
+
+class Phase(Changeable):
+    """A key that is left out is filled in by `tokens.planning`, mostly from the phase before."""
 
     name: Name = "base"
     context: Annotated[int, Field(ge=2)] | None = None
     batch_tokens: Count | None = None
     steps: Count | None = None
     tokens: Count | None = None
-    mix: dict[str, NonNegativeFloat] | None = None
-    within: dict[str, Share] | None = None
     long_weight: PositiveFloat | None = None
     rope_base: Annotated[float, Field(gt=1)] | None = None
-    learning_rate: PositiveFloat | None = None
+    rope_interpolation: Annotated[float, Field(ge=1)] | None = None
+    usable_context: Count | None = None
+    optimizer: Optimizer | None = None
+    schedule: RateSchedule | None = None
     warmup_steps: NonNegativeInt | None = None
+    decay_steps: Count | None = None
+    changes: list[Change] = []
 
     @model_validator(mode="after")
-    def _one_length(self) -> Self:
+    def _is_consistent(self) -> Self:
         if self.steps and self.tokens:
             raise ValueError("give 'steps' or 'tokens', not both")
-        if self.mix is not None and not any(self.mix.values()):
-            raise ValueError("'mix' needs a weight above 0")
+        if any(a.step >= b.step for a, b in pairwise(self.changes)):
+            raise ValueError("list 'changes' in the order of their steps, one for each step")
         return self
 
 
 class Monitoring(Table):
-    """How often training stops to save and to measure. Neither changes the model."""
+    """How training is saved, measured and shown. None of it changes the model."""
 
     checkpoint_steps: PositiveInt | None = None
+    keep_steps: PositiveInt | None = None
     validation_steps: PositiveInt | None = None
+    tensorboard: bool = False
+    wandb: Annotated[str, Field(min_length=1)] | None = None  # a project's name
 
 
 class Training(Table):

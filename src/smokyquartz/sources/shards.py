@@ -76,6 +76,9 @@ def plan_source(name: str, source: SourceReading, folder: Path, memo: Memo) -> S
         size = min(size, source.limit * _USUAL_RECORD_BYTES) if source.limit else size
         shards.append(Shard(name, size, identity, source, group, stamps))
     inputs = {f"{name}/{file}": survey.digest for file, survey in surveys.items()}
+    for file in files:
+        if not file.is_remote:
+            memo.note_place(f"{name}/{file.name}", Path(file.location))
     inputs[f"the reading of {name}"] = digest_json([readers, list(surveys)])
     return SourcePlan(settings | _hub_names(source), inputs, shards, skipped)
 

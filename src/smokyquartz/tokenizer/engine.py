@@ -14,6 +14,7 @@ from smokyquartz.errors import QuartzError
 from smokyquartz.store.files import Json, read_json
 
 TOKENIZER_FILE, CONFIG_FILE = "tokenizer.json", "tokenizer_config.json"
+TEMPLATE_FILE = "chat_template.jinja"
 END_OF_TEXT = "<|endoftext|>"
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>")
 
@@ -30,12 +31,14 @@ class Tokenizer:
 
     def __init__(self, file: Path) -> None:
         self.file = file
-        config_file = file.with_name(CONFIG_FILE)
+        config_file, template_file = file.with_name(CONFIG_FILE), file.with_name(TEMPLATE_FILE)
         try:
             definition = file.read_text("utf-8-sig")
             self.is_byte_level = bool(re.search(r'"type":\s*"ByteLevel"', definition))
             self._engine = _load_engine(definition, self.is_byte_level)
             self.config: Json = read_json(config_file) if config_file.exists() else {}
+            if template_file.exists():
+                self.config["chat_template"] = template_file.read_text("utf-8-sig")
         except ValueError as error:
             raise QuartzError(
                 f"Cannot use {file}: {error}. Give a whole {TOKENIZER_FILE}."
@@ -46,10 +49,18 @@ class Tokenizer:
         self.size: int = self._engine.vocab_size
 
     @cached_property
+    def named_markers(self) -> dict[str, str]:
+        """Its `eos_token`, `bos_token` and so on."""
+        return {
+            name: token["content"] if isinstance(token, dict) else token
+            for name, token in self.config.items()
+            if name.endswith("_token") and isinstance(token, str | dict)
+        }
+
+    @cached_property
     def end(self) -> int:
         """The id that ends each document."""
-        named = self.config.get("eos_token")
-        named = named["content"] if isinstance(named, dict) else named
+        named = self.named_markers.get("eos_token")
         for token in [named] if named else _USUAL_ENDS:
             if (number := self._engine.token_to_id(token)) is not None:
                 return number
@@ -63,13 +74,17 @@ class Tokenizer:
         return (self.encode_prompt("") or [self.end])[0]
 
     def encode(self, text: str) -> list[int]:
-        return self._engine.encode(_valid(text), split_special_tokens=True).ids
+        return self._engine.encode(valid_text(text), split_special_tokens=True).ids
 
     def encode_prompt(self, text: str) -> list[int]:
         """With whatever the tokenizer puts in front, as transformers would give it to a model."""
         return self._engine.encode(
-            _valid(text), add_special_tokens=True, split_special_tokens=True
+            valid_text(text), add_special_tokens=True, split_special_tokens=True
         ).ids
+
+    def encode_with_markers(self, text: str) -> list[int]:
+        """For a chat template's own text, whose markers are meant as such."""
+        return self._engine.encode(text, split_special_tokens=False).ids
 
     def encode_many(self, texts: list[str]) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
         """All ids end to end, and the offsets between texts."""
@@ -82,7 +97,7 @@ class Tokenizer:
 
     def token_bytes(self, number: int) -> bytes:
         """The text that a token stands for, which may be part of a character. Markers have none."""
-        token = "" if number in self._markers else self.spelling(number)
+        token = "" if number in self.markers else self.spelling(number)
         if self.is_byte_level and set(token) <= _LETTERS:
             return token.translate(_LETTER_BYTES).encode("latin-1")
         if re.fullmatch("<0x[0-9A-F]{2}>", token):
@@ -95,8 +110,8 @@ class Tokenizer:
         return np.array([len(self.token_bytes(number)) for number in range(self.size)])
 
     @cached_property
-    def _markers(self) -> set[int]:
-        return {token["id"] for token in self._engine.added_tokens() if token["special"]}
+    def markers(self) -> dict[int, str]:
+        return {t["id"]: t["content"] for t in self._engine.added_tokens() if t["special"]}
 
 
 def _load_engine(definition: str, is_byte_level: bool) -> fastokens.Tokenizer:
@@ -109,7 +124,7 @@ def _load_engine(definition: str, is_byte_level: bool) -> fastokens.Tokenizer:
     return cast(fastokens.Tokenizer, GeneralEngine(definition))
 
 
-def _valid(text: str) -> str:
+def valid_text(text: str) -> str:
     """Python hands on a command's undecodable bytes as lone surrogates."""
     if re.search("[\ud800-\udfff]", text):
         raise QuartzError("The text is not valid UTF-8. Set the terminal's encoding to UTF-8.")

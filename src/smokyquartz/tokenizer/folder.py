@@ -10,7 +10,8 @@ from smokyquartz.tokenizer.pieces import SPLIT_PATTERN
 from smokyquartz.tokenizer.vocabulary import Vocabulary
 
 # Ids 0 to 2. The chat markers are there from the start, so that chat tuning adds no embedding.
-MARKERS = (END_OF_TEXT, "<|im_start|>", "<|im_end|>")
+TURN_START, TURN_END = "<|im_start|>", "<|im_end|>"
+MARKERS = (END_OF_TEXT, TURN_START, TURN_END)
 FIRST_MERGED_ID = len(MARKERS) + 256
 
 

@@ -10,21 +10,23 @@ import pyarrow.compute as pc
 from smokyquartz import progress
 from smokyquartz.corpus import corpus_shards
 from smokyquartz.errors import QuartzError
-from smokyquartz.locate import locate
+from smokyquartz.locate import find_model, locate, model_config, weight_files
 from smokyquartz.recipe import Recipe
 from smokyquartz.schema import TRAIN, VALIDATION
 from smokyquartz.store.entries import Entry, Output
 from smokyquartz.store.files import Json, digest_file, digest_json
+from smokyquartz.store.memo import Memo
 from smokyquartz.store.spec import Spec
 from smokyquartz.store.stage import Stage, Workshop
 from smokyquartz.tokenizer.compression import compression_curve
-from smokyquartz.tokenizer.engine import CONFIG_FILE, TOKENIZER_FILE, Tokenizer
+from smokyquartz.tokenizer.engine import CONFIG_FILE, TEMPLATE_FILE, TOKENIZER_FILE, Tokenizer
 from smokyquartz.tokenizer.folder import write_config, write_tokenizer
 from smokyquartz.tokenizer.sample import SAMPLE, equal_shares, sample_documents
 from smokyquartz.tokenizer.vocabulary import learn_vocabulary
 
 VERSION = 1
 _FOLDER = "tokenizer"
+_FILES = [TOKENIZER_FILE, CONFIG_FILE, TEMPLATE_FILE]  # few have the last
 _CURVE_BYTES = 2e6  # of each source, for measuring compression
 
 
@@ -34,36 +36,69 @@ def tokenizer_file(entry: Entry) -> Path:
 
 def find_tokenizer(name: str, folder: Path) -> Path:
     """The `tokenizer.json` of a file, a folder, a run or a Hub name."""
-    path = locate(name, folder, [TOKENIZER_FILE, CONFIG_FILE])
+    path = locate(name, folder, _FILES, lambda found: all((found / f).exists() for f in _FILES[:2]))
     for file in (path, path / TOKENIZER_FILE, path / _FOLDER / TOKENIZER_FILE):
         if file.is_file():
             return file
     raise QuartzError(f"{name} has no {TOKENIZER_FILE}. Give a tokenizer that has one.")
 
 
-def tokenizer_stage(recipe: Recipe, corpus: Entry) -> Stage:
+def tokenizer_stage(recipe: Recipe, corpus: Entry, memo: Memo | None = None) -> Stage:
+    if recipe.model.start:
+        file, start = starting_model(recipe, memo or Memo())
+        inputs = {"model.start": digest_json([_digest(file), start])}
+        return Stage(
+            Spec("tokenizer", VERSION, {}, inputs), partial(_adopt, file, {"start": start})
+        )
     if recipe.tokenizer.path is not None:
         file = find_tokenizer(recipe.tokenizer.path, recipe.folder)
-        given = [path for path in (file, file.with_name(CONFIG_FILE)) if path.exists()]
-        inputs = {"tokenizer.path": digest_json([digest_file(path) for path in given])}
-        return Stage(Spec("tokenizer", VERSION, {}, inputs), partial(_adopt, file))
+        inputs = {"tokenizer.path": _digest(file)}
+        return Stage(Spec("tokenizer", VERSION, {}, inputs), partial(_adopt, file, {}))
+    sources = _teaching_sources(corpus)
     settings = {
         "seed": recipe.seed,
         "tokenizer": recipe.tokenizer.model_dump(exclude={"path"}),
-        "sources": {
-            name: {"kind": facts["kind"]} for name, facts in corpus.facts["sources"].items()
-        },
+        "sources": {name: {"kind": facts["kind"]} for name, facts in sources.items()},
     }
-    spec = Spec("tokenizer", VERSION, settings, {"the corpus": corpus.digest("corpus/")})
+    text = digest_json([shard.digest for shard in corpus_shards(corpus) if shard.source in sources])
+    spec = Spec("tokenizer", VERSION, settings, {"the corpus": text})
     return Stage(spec, partial(_learn, recipe, corpus))
 
 
-def _adopt(file: Path, _: Workshop, out: Path) -> Output:
+def starting_model(recipe: Recipe, memo: Memo) -> tuple[Path, Json]:
+    """The tokenizer's file, and the `config` and the digest of the `weights`, of `model.start`."""
+    name, settings = str(recipe.model.start), recipe.tokenizer
+    folder = find_model(name, recipe.folder)
+    config, file = model_config(folder), find_tokenizer(str(folder), recipe.folder)
+    named = settings.path and find_tokenizer(settings.path, recipe.folder)
+    if settings.model_fields_set and not (named and digest_file(named) == digest_file(file)):
+        raise QuartzError(
+            f"[tokenizer] asks for another tokenizer than that of {name}, which the recipe "
+            "starts from. Leave the table out."
+        )
+    if missing := [path.name for path in weight_files(folder) if not path.is_file()]:
+        raise QuartzError(f"model.start: {folder} has no {missing[0]}. Give a whole Llama folder.")
+    weights = digest_json([memo.digest(path) for path in weight_files(folder)])
+    return file, {"config": config, "weights": weights}
+
+
+def _digest(file: Path) -> str:
+    files = [file, *map(file.with_name, _FILES[1:])]
+    return digest_json([digest_file(path) for path in files if path.exists()])
+
+
+def _teaching_sources(corpus: Entry) -> Json:
+    """Not conversations, unless there is nothing else, so that a chat phase can be added later."""
+    sources: Json = corpus.facts["sources"]
+    return {name: facts for name, facts in sources.items() if facts["kind"] != "chat"} or sources
+
+
+def _adopt(file: Path, facts: Json, _: Workshop, out: Path) -> Output:
     tokenizer = Tokenizer(file)
     (out / _FOLDER).mkdir()
     shutil.copyfile(file, out / _FOLDER / TOKENIZER_FILE)
     write_config(tokenizer.config | {"eos_token": tokenizer.spelling(tokenizer.end)}, out / _FOLDER)
-    return Output(_describe(tokenizer))
+    return Output(_describe(tokenizer) | facts)
 
 
 def _learn(recipe: Recipe, corpus: Entry, _: Workshop, out: Path) -> Output:
@@ -88,7 +123,7 @@ def _learn(recipe: Recipe, corpus: Entry, _: Workshop, out: Path) -> Output:
 
 def _training_texts(recipe: Recipe, corpus: Entry) -> tuple[pa.Array, pa.Array]:
     """All but code; and code with papers, as the paper has GitHub with arXiv."""
-    sources = corpus.facts["sources"]
+    sources = _teaching_sources(corpus)
     sizes = {name: source["bytes"] for name, source in sources.items()}
     if not any(sizes.values()):
         raise QuartzError(

@@ -2,17 +2,21 @@
 
 from contextlib import ExitStack
 from functools import lru_cache, partial
+from itertools import groupby
 from pathlib import Path
 
+import numpy as np
 import pyarrow.compute as pc
 
 from smokyquartz.corpus import CorpusShard, corpus_shards, only
 from smokyquartz.errors import QuartzError
 from smokyquartz.schema import TRAIN, VALIDATION
+from smokyquartz.sources.conversations import is_conversation, turns_of
 from smokyquartz.store.entries import Entry, Output
 from smokyquartz.store.files import Json
 from smokyquartz.store.spec import Spec
 from smokyquartz.store.stage import Job, Stage, Workshop
+from smokyquartz.tokenizer.chat import ChatTemplate
 from smokyquartz.tokenizer.engine import Tokenizer
 from smokyquartz.tokenizer.stage import tokenizer_file
 from smokyquartz.tokens.shards import STREAM_LENGTHS, TokenWriter, token_type
@@ -58,11 +62,14 @@ def _add_up(shards: list[Json]) -> Json:
     """One source's training tokens, terminators included."""
     streams = [sum(s[TRAIN]["streams"][i] for s in shards) for i in range(len(STREAM_LENGTHS))]
     totals = {key: sum(shard[TRAIN][key] for shard in shards) for key in ("documents", "bytes")}
-    return totals | {"tokens": sum(streams), "streams": streams}
+    in_chat = sum(shard[TRAIN].get("conversation_tokens", 0) for shard in shards)
+    return totals | {"tokens": sum(streams) + in_chat, "streams": streams}
 
 
 def encode_shard(tokenizer_path: Path, shard: CorpusShard, out: Path) -> Json:
     tokenizer = _load_tokenizer(tokenizer_path)
+    template = ChatTemplate(tokenizer)
+    refusals: list[QuartzError] = []
     with ExitStack() as files:
         writers = {
             split: TokenWriter(out / split, token_type(tokenizer.size), tokenizer.end, files)
@@ -71,18 +78,41 @@ def encode_shard(tokenizer_path: Path, shard: CorpusShard, out: Path) -> Json:
         sizes, lost = dict.fromkeys(writers, 0), 0
         for documents in shard.read(["text"]):
             for split, writer in writers.items():
-                if texts := only(documents, split)["text"]:
-                    ids, offsets = tokenizer.encode_many(texts.to_pylist())
-                    writer.add(ids, offsets)
-                    size = pc.sum(pc.binary_length(texts)).as_py()
-                    sizes[split] += size
-                    if not tokenizer.is_byte_level:  # which can spell anything
-                        lost += size - int(tokenizer.token_sizes[ids].sum())
+                texts = only(documents, split)["text"]
+                sizes[split] += pc.sum(pc.binary_length(texts), min_count=0).as_py()
+                for are_conversations, alike in groupby(texts.to_pylist(), is_conversation):
+                    if are_conversations:
+                        lost += sum(_add_conversation(t, template, writer, refusals) for t in alike)
+                    else:
+                        lost += _add_texts(list(alike), tokenizer, writer)
             report_share(sum(sizes.values()) / max(shard.size, 1))
     if lost > _MOST_LOST * shard.size:
         raise QuartzError(
             f"The tokenizer cannot spell {lost / shard.size:.0%} of the text in a shard of "
-            f"'{shard.source}'. Name another as tokenizer.path, or leave that key out to train one."
+            f"'{shard.source}'{f' ({refusals[0]})' if refusals else ''}. Name another as "
+            "tokenizer.path, or leave that key out to train one."
         )
     facts = {split: writer.finish() | {"bytes": sizes[split]} for split, writer in writers.items()}
     return {"source": shard.source, **facts}
+
+
+def _add_texts(texts: list[str], tokenizer: Tokenizer, writer: TokenWriter) -> int:
+    """Gives the bytes that were lost."""
+    ids, offsets = tokenizer.encode_many(texts)
+    writer.add(ids, offsets)
+    if tokenizer.is_byte_level:  # which can spell anything
+        return 0
+    return sum(len(text.encode()) for text in texts) - int(tokenizer.token_sizes[ids].sum())
+
+
+def _add_conversation(
+    text: str, template: ChatTemplate, writer: TokenWriter, refusals: list[QuartzError]
+) -> int:
+    """Gives the bytes that were lost. One that is refused becomes a token that no row takes."""
+    try:
+        writer.add_conversation(*template.lesson(turns_of(text)))
+    except QuartzError as error:
+        refusals.append(error)
+        writer.add_conversation([0], np.zeros(1, bool))
+        return len(text.encode())
+    return 0

@@ -33,6 +33,10 @@ class Quota(Generic[Taker]):
         self._root = _grow(list(weights.items()))[0]
         self._paths: dict[Taker, list[tuple[_Node, bool]]] = dict(_paths(self._root))
 
+    @property
+    def takers(self) -> list[Taker]:
+        return list(self._paths)
+
     def taker(self, row: int) -> tuple[Taker, int]:
         """Who has this row, and how many rows they had before it."""
         node = self._root
@@ -43,8 +47,6 @@ class Quota(Generic[Taker]):
 
     def count(self, taker: Taker, rows: int) -> int:
         """How many of the first `rows` the taker has."""
-        if taker not in self._paths:
-            return 0
         for node, to_left in self._paths[taker]:
             rows = node.passes(rows, to_left)
         return rows

@@ -4,18 +4,20 @@ A row is one context of tokens from one stream. A quota says which stream has a 
 stream's cursor follows from how many rows it had before. So both look-ups are arithmetic.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from smokyquartz.errors import QuartzError, suggestion
-from smokyquartz.tokens.phases import PhasePlan, stream_weights
+from smokyquartz.tokens.conversations import ConversationStream
+from smokyquartz.tokens.mixing import Mix, supply_of
+from smokyquartz.tokens.phases import PhasePlan
 from smokyquartz.tokens.quota import Quota
-from smokyquartz.tokens.shards import STREAM_LENGTHS, Piece, TokenShard, stream_of
-from smokyquartz.tokens.streams import Stream
-
-StreamName = tuple[str, int]  # a source, and which of its streams
+from smokyquartz.tokens.shards import CONVERSATIONS, Piece, TokenShard
+from smokyquartz.tokens.streams import Numbers, Stream
 
 
 class Visit(NamedTuple):
@@ -27,87 +29,141 @@ class Visit(NamedTuple):
     end: int
 
 
-class _Stretch(NamedTuple):
-    """A phase's rows, and where each stream's cursor stands before and after them."""
+class _StreamName(NamedTuple):
+    source: str
+    number: int
+    context: int  # for conversations, which each context packs anew; else 0
 
-    plan: PhasePlan
-    quota: Quota[StreamName]
-    before: dict[StreamName, int]
-    after: dict[StreamName, int]
+
+def _name(source: str, number: int, plan: PhasePlan) -> _StreamName:
+    return _StreamName(source, number, plan.context if number == CONVERSATIONS else 0)
+
+
+class _Stretch:
+    """Steps with one mix, and where each stream's cursor stands before and after them."""
+
+    def __init__(
+        self, plan: PhasePlan, steps: range, quota: Quota[_StreamName], before: Counter[_StreamName]
+    ) -> None:
+        self.plan, self.steps, self.quota, self.before = plan, steps, quota, before
+        self.rows = len(steps) * plan.rows_per_step
+        self.after = self.cursors(self.rows)
+
+    def cursors(self, rows: int) -> Counter[_StreamName]:
+        taken = {s: self.quota.count(s, rows) * self.plan.context for s in self.quota.takers}
+        return self.before + Counter(taken)
 
 
 class Schedule:
     def __init__(
         self, seed: int, plans: Sequence[PhasePlan], shards: Mapping[str, Sequence[TokenShard]]
     ) -> None:
-        self._streams = {
-            (source, number): Stream(own, number, f"{seed} {source} {number}")
-            for source, own in shards.items()
-            for number in range(len(STREAM_LENGTHS))
-        }
-        self._stretches: dict[str, _Stretch] = {}
-        cursors = dict.fromkeys(self._streams, 0)
+        self.plans, self._seed, self._shards = list(plans), seed, shards
+        self.supplies = {source: supply_of(own) for source, own in shards.items()}
+        self._stream = cache(self._open_stream)
+        self._stretches: list[_Stretch] = []
+        cursors: Counter[_StreamName] = Counter()
         for plan in plans:
-            quota, rows = self._quota(plan), plan.steps * plan.rows_per_step
-            after = {s: at + quota.count(s, rows) * plan.context for s, at in cursors.items()}
-            self._stretches[plan.name] = _Stretch(plan, quota, cursors, after)
-            cursors = after
+            for steps, mix in plan.mixes:
+                self._stretches.append(_Stretch(plan, steps, self._quota(plan, mix), cursors))
+                cursors = self._stretches[-1].after
 
-    def _quota(self, plan: PhasePlan) -> Quota[StreamName]:
-        def by_stream(source: str, share: float) -> dict[StreamName, float]:
-            tokens = [self._streams[source, n].tokens for n in range(len(STREAM_LENGTHS))]
-            weights = stream_weights(tokens, plan.context, plan.long_weight)
-            return {(source, n): share * w / sum(weights) for n, w in enumerate(weights) if w}
+    def _open_stream(self, name: _StreamName) -> Stream | ConversationStream:
+        shards, seed = self._shards[name.source], f"{self._seed} {name.source} {name.number}"
+        if name.number == CONVERSATIONS:
+            return ConversationStream(shards, name.context, seed)
+        return Stream(shards, name.number, seed)
+
+    def _quota(self, plan: PhasePlan, mix: Mix) -> Quota[_StreamName]:
+        def by_stream(source: str, share: float) -> dict[_StreamName, float]:
+            weights = self.supplies[source].weights(plan.context, plan.long_weight)
+            return {
+                _name(source, n, plan): share * w / sum(weights) for n, w in enumerate(weights) if w
+            }
 
         return Quota(
             {
                 group: {source: by_stream(source, share) for source, share in sources.items()}
-                for group, sources in enumerate(plan.mix)
+                for group, sources in enumerate(mix)
             }
         )
 
-    @property
-    def plans(self) -> list[PhasePlan]:
-        return [stretch.plan for stretch in self._stretches.values()]
-
     def plan(self, phase: str) -> PhasePlan:
-        if phase not in self._stretches:
-            raise QuartzError(f"There is no phase '{phase}'. {suggestion(phase, self._stretches)}")
-        return self._stretches[phase].plan
+        plans = {plan.name: plan for plan in self.plans}
+        if phase not in plans:
+            raise QuartzError(f"There is no phase '{phase}'. {suggestion(phase, plans)}")
+        return plans[phase]
+
+    def _stretch(self, phase: str, step: int) -> _Stretch:
+        plan = self.plan(phase)
+        if not 1 <= step <= plan.steps:
+            raise QuartzError(f"The phase '{phase}' has the steps 1 to {plan.steps}.")
+        return next(s for s in self._stretches if s.plan is plan and step in s.steps)
+
+    def rows(self, phase: str, step: int, rows: slice = slice(None)) -> list[list[Piece]]:
+        """A step's rows, or some of them. One of conversations may be shorter than the context."""
+        stretch = self._stretch(phase, step)
+        plan = stretch.plan
+        first = (step - stretch.steps.start) * plan.rows_per_step
+        takers = map(stretch.quota.taker, range(first, first + plan.rows_per_step)[rows])
+        return [
+            [*self._stream(name).pieces(stretch.before[name] + had * plan.context, plan.context)]
+            for name, had in takers
+        ]
 
     def pieces(self, phase: str, step: int, rows: slice = slice(None)) -> list[Piece]:
         """A step's batch, or some of its `rows`, in order. Steps count from 1 in each phase."""
-        if not 1 <= step <= self.plan(phase).steps:
-            raise QuartzError(f"The phase '{phase}' has the steps 1 to {self.plan(phase).steps}.")
-        plan, quota, cursors, _ = self._stretches[phase]
-        pieces: list[Piece] = []
-        for row in range((step - 1) * plan.rows_per_step, step * plan.rows_per_step)[rows]:
-            name, earlier = quota.taker(row)
-            position = cursors[name] + earlier * plan.context
-            pieces += self._streams[name].pieces(position, plan.context)
-        return pieces
+        return [piece for row in self.rows(phase, step, rows) for piece in row]
 
     def tokens(self, phase: str) -> dict[str, int]:
-        """How many tokens the phase takes from each source."""
-        plan, _, before, after = self._stretches[phase]
+        """How many tokens the phase takes from each source, with each row counted as full."""
+        plan = self.plan(phase)
+        own = [stretch for stretch in self._stretches if stretch.plan is plan]
+        taken = own[-1].after - own[0].before
         return {
-            source: sum(after[name] - before[name] for name in after if name[0] == source)
+            source: sum(count for name, count in taken.items() if name.source == source)
             for source in plan.source_shares
         }
 
-    def visits(self, source: str, shard: TokenShard, document: int) -> Iterator[Visit]:
-        """Every step that trains on a part of this document, in order."""
-        lengths = np.diff(shard.offsets()[document : document + 2])
-        name, length = (source, int(stream_of(lengths)[0])), int(lengths[0])
-        stream = self._streams[name]
-        for plan, quota, before, after in self._stretches.values():
-            rows = plan.steps * plan.rows_per_step
-            for epoch in range(before[name] // stream.tokens, -(-after[name] // stream.tokens)):
-                first = stream.position(shard, document, epoch)
-                at, end = max(first, before[name]), min(first + length, after[name])
-                while at < end:
-                    earlier, inside = divmod(at - before[name], plan.context)
-                    until = min(at - inside + plan.context, end)
-                    step = quota.row(name, earlier, rows) // plan.rows_per_step + 1
-                    yield Visit(plan.name, step, at - first, until - first)
-                    at = until
+    def visits(
+        self, source: str, shard: TokenShard, document: int, start: int = 0, end: int | None = None
+    ) -> Iterator[Visit]:
+        """In order, every step that trains on a part of a document, or of these of its tokens."""
+        offsets = shard.offsets()[document : document + 2]
+        number, length = int(shard.stream_numbers(offsets)[0]), int(offsets[1] - offsets[0])
+        tokens, end = range(number == CONVERSATIONS, length), length if end is None else end
+        for stretch in self._stretches:
+            plan, name = stretch.plan, _name(source, number, stretch.plan)
+            before, after = stretch.before[name], stretch.after[name]
+            for place in self._places(name, shard, document, range(before, after)):
+                at = max(place + max(start - tokens.start, 0), before)
+                stop = min(place + min(end, length) - tokens.start, after)
+                for had in range((at - before) // plan.context, -((before - stop) // plan.context)):
+                    row = before + had * plan.context - place
+                    if at < stop and (part := tokens[max(row, 0) : row + plan.context]):
+                        turn = stretch.quota.row(name, had, stretch.rows) // plan.rows_per_step
+                        yield Visit(plan.name, stretch.steps[turn], part.start, part.stop)
+
+    def _places(
+        self, name: _StreamName, shard: TokenShard, document: int, taken: range
+    ) -> Iterator[int]:
+        """A document's position in each epoch that these positions of its stream touch."""
+        if taken:
+            stream = self._stream(name)
+            for epoch in range(taken.start // stream.tokens, taken[-1] // stream.tokens + 1):
+                documents, positions = stream.places(shard, epoch)
+                yield from positions[documents == document].tolist()
+
+    def seen(self, source: str, shard: TokenShard, phase: str, step: int) -> Numbers:
+        """For each document of a shard, how many of its first tokens had been in a batch."""
+        stretch, offsets = self._stretch(phase, step), shard.offsets()
+        rows = (step - stretch.steps.start + 1) * stretch.plan.rows_per_step
+        lengths, seen = np.diff(offsets), np.zeros(len(offsets) - 1, np.int64)
+        for name, cursor in stretch.cursors(rows).items():
+            if name.source == source and (*shard.streams, shard.conversations)[name.number]:
+                documents, positions = self._stream(name).places(shard, 0)
+                reached = cursor - positions
+                if name.number == CONVERSATIONS:
+                    reached = np.where(reached > 0, lengths[documents], 0)
+                seen[documents] = np.clip(reached, seen[documents], lengths[documents])
+        return seen

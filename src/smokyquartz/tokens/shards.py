@@ -1,6 +1,10 @@
-"""Token files: a shard's documents end to end, each closed by the end-of-text id."""
+"""Token files: a shard's documents end to end, each closed by the end-of-text id.
 
-from collections.abc import Sequence
+A conversation is stored as its template spells it, with no such id.
+"""
+
+import hashlib
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import pairwise
@@ -14,9 +18,13 @@ from smokyquartz.store.entries import Entry
 from smokyquartz.store.files import Json
 
 TOKENS_FILE, OFFSETS_FILE = "tokens.bin", "offsets.npy"
+# A byte for each token, in a shard that has conversations. Only they start with a token unlearnt.
+LEARNT_FILE = "learnt.bin"
+NO_LOSS = -1  # as a target
 
 # A source's documents fall into streams by their length in tokens. These are the lower bounds.
 STREAM_LENGTHS = (0, 512, 2048, 8192, 32768)
+CONVERSATIONS = len(STREAM_LENGTHS)  # the number of one more stream
 
 
 def token_type(vocabulary: int) -> str:
@@ -24,16 +32,24 @@ def token_type(vocabulary: int) -> str:
     return "<u2" if vocabulary <= 2**16 else "<i4"
 
 
-def stream_of(lengths: NDArray[np.int64]) -> NDArray[np.intp]:
-    return np.searchsorted(STREAM_LENGTHS, lengths, side="right") - 1
+def _stream_numbers(
+    lengths: NDArray[np.int64], conversations: NDArray[np.bool_]
+) -> NDArray[np.intp]:
+    by_length = np.searchsorted(STREAM_LENGTHS, lengths, side="right") - 1
+    return np.where(conversations, CONVERSATIONS, by_length)
 
 
-def write_offsets(folder: Path, lengths: NDArray[np.int64]) -> Json:
+def write_offsets(
+    folder: Path, lengths: NDArray[np.int64], conversations: Sequence[int] = ()
+) -> Json:
     """Finish a split's folder. What this returns lets a schedule be made without opening it."""
     np.save(folder / OFFSETS_FILE, np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]))
-    streams = stream_of(lengths)
+    streams = _stream_numbers(lengths, np.isin(np.arange(len(lengths)), conversations))
     tokens = [int(lengths[streams == number].sum()) for number in range(len(STREAM_LENGTHS))]
-    return {"documents": len(lengths), "streams": tokens}
+    facts: Json = {"documents": len(lengths), "streams": tokens}
+    if conversations:
+        facts["conversation_tokens"] = int(lengths[streams == CONVERSATIONS].sum())
+    return facts
 
 
 class TokenWriter:
@@ -43,7 +59,8 @@ class TokenWriter:
         folder.mkdir()
         self._folder, self._end = folder, np.array(end, dtype)
         self._file = files.enter_context((folder / TOKENS_FILE).open("wb", buffering=2**18))
-        self._lengths = [np.zeros(0, np.int64)]
+        self._lengths: list[int] = []
+        self._learnt: dict[int, NDArray[np.bool_]] = {}  # by conversation
 
     def add(self, ids: NDArray[np.int32], offsets: NDArray[np.int64]) -> None:
         # Piece by piece, the file's buffer puts in the terminators faster than `np.insert` does.
@@ -51,10 +68,19 @@ class TokenWriter:
         for start, stop in pairwise(offsets.tolist()):
             self._file.write(tokens[start:stop])
             self._file.write(end)
-        self._lengths.append(np.diff(offsets) + 1)
+        self._lengths += (np.diff(offsets) + 1).tolist()
+
+    def add_conversation(self, ids: Sequence[int], learnt: NDArray[np.bool_]) -> None:
+        self._file.write(np.array(ids, self._end.dtype).data)
+        self._learnt[len(self._lengths)] = learnt
+        self._lengths.append(len(ids))
 
     def finish(self) -> Json:
-        return write_offsets(self._folder, np.concatenate(self._lengths))
+        if self._learnt:
+            with (self._folder / LEARNT_FILE).open("wb") as file:
+                for document, length in enumerate(self._lengths):
+                    file.write(self._learnt.get(document, np.ones(length, bool)).data)
+        return write_offsets(self._folder, np.array(self._lengths, np.int64), list(self._learnt))
 
 
 @dataclass(frozen=True)
@@ -64,11 +90,37 @@ class TokenShard:
     number: int  # of the corpus shard
     folder: Path
     dtype: str
-    streams: tuple[int, ...]  # tokens in each
+    streams: tuple[int, ...]  # tokens of plain text in each
+    conversations: int = 0  # their tokens
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.streams) + self.conversations
 
     def offsets(self) -> NDArray[np.int64]:
         offsets: NDArray[np.int64] = np.load(self.folder / OFFSETS_FILE)
         return offsets
+
+    def stream_numbers(self, offsets: NDArray[np.int64]) -> NDArray[np.intp]:
+        """Which stream each document is in, between some consecutive `offsets`."""
+        conversations = np.zeros(len(offsets) - 1, bool)
+        if self.conversations:
+            conversations = ~np.memmap(self.folder / LEARNT_FILE, bool, "r")[offsets[:-1]]
+        return _stream_numbers(np.diff(offsets), conversations)
+
+    def documents(self) -> list["Piece"]:
+        """Each as one piece. A conversation's first token is only an input."""
+        offsets = self.offsets()
+        bounds, starts = pairwise(offsets.tolist()), self.stream_numbers(offsets) == CONVERSATIONS
+        return [
+            Piece(self, number, offset, int(start), end - offset - int(start))
+            for number, ((offset, end), start) in enumerate(zip(bounds, starts, strict=True))
+        ]
+
+    def learnt(self, offset: int, count: int) -> NDArray[np.bool_]:
+        if not self.conversations:
+            return np.ones(count, bool)
+        return np.fromfile(self.folder / LEARNT_FILE, bool, count, offset=offset)
 
     def read(self, offset: int, count: int) -> NDArray[np.int64]:
         # Not memory-mapped: a batch draws on more files than a process may hold open.
@@ -80,8 +132,8 @@ def token_shards(encoded: Entry, split: str) -> dict[str, list[TokenShard]]:
     """By source, for every source of the recipe."""
     shards: dict[str, list[TokenShard]] = {name: [] for name in encoded.facts["sources"]}
     for number, part in enumerate(encoded.parts):
-        streams = tuple(part.facts[split]["streams"])
-        shard = TokenShard(number, part.folder / split, encoded.facts["dtype"], streams)
+        sizes = tuple(part.facts[split]["streams"]), part.facts[split].get("conversation_tokens", 0)
+        shard = TokenShard(number, part.folder / split, encoded.facts["dtype"], *sizes)
         shards[part.facts["source"]].append(shard)
     return shards
 
@@ -100,7 +152,7 @@ class Packed(NamedTuple):
     """Pieces end to end. Each target is predicted from the inputs of its piece up to its place."""
 
     inputs: NDArray[np.int64]
-    targets: NDArray[np.int64]
+    targets: NDArray[np.int64]  # `NO_LOSS` outside the replies of a conversation
     lengths: list[int]
 
     def positions(self) -> NDArray[np.int64]:
@@ -115,8 +167,19 @@ def read_pieces(pieces: Sequence[Piece], begin: int) -> Packed:
         else np.append(begin, piece.shard.read(piece.offset, piece.length))
         for piece in pieces
     ]
+    learnt = [piece.shard.learnt(piece.offset + piece.start, piece.length) for piece in pieces]
     return Packed(
         np.concatenate([span[:-1] for span in spans]),
-        np.concatenate([span[1:] for span in spans]),
+        np.where(np.concatenate(learnt), np.concatenate([span[1:] for span in spans]), NO_LOSS),
         [piece.length for piece in pieces],
     )
+
+
+def batch_digest(parts: Iterable[Packed]) -> str:
+    """A sum over pieces, so it does not depend on how the batch was cut or shared out."""
+    total = 0
+    for packed in parts:
+        pairs = np.stack([packed.inputs, packed.targets], axis=1).astype("<u4")
+        for piece in np.split(pairs, np.cumsum(packed.lengths)[:-1]):
+            total += int.from_bytes(hashlib.sha256(piece.data).digest()[:8])
+    return f"{total % 2**64:016x}"

@@ -1,15 +1,23 @@
-"""What a run is to be trained on, and the key of each phase. Nothing here needs torch."""
+"""What a run is to be trained on, and the key of each of its steps. Nothing here needs torch."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
 
-from smokyquartz.model.shape import Shape, shape_of
+from smokyquartz.errors import QuartzError
+from smokyquartz.locate import find_model
+from smokyquartz.model.shape import Shape, first_shape
+from smokyquartz.recipe import Recipe
 from smokyquartz.recipe.training import Training
 from smokyquartz.schema import TRAIN, VALIDATION
 from smokyquartz.store.entries import Entry
 from smokyquartz.store.files import Json, digest_json
+from smokyquartz.store.run import Run
 from smokyquartz.store.spec import Spec
-from smokyquartz.tokens.phases import PhasePlan, plan_phases
+from smokyquartz.tokens.mixing import supply_of
+from smokyquartz.tokens.phases import PhasePlan
+from smokyquartz.tokens.planning import plan_phases
 from smokyquartz.tokens.schedule import Schedule
 from smokyquartz.tokens.shards import token_shards
 
@@ -19,34 +27,63 @@ VERSION = 1  # a new one abandons every user's trained steps: raise it only to c
 @dataclass(frozen=True)
 class Course:
     training: Training
+    groups: Mapping[str, str]
     tokenizer: Entry
     encoded: Entry
     schedule: Schedule
 
+    @property
+    def start(self) -> Path | None:
+        """The Llama folder that the first phase starts from. Only a whole recipe can find it."""
+        if isinstance(self.training, Recipe) and (name := self.training.model.start):
+            return find_model(name, self.training.folder)
+        return None
+
     def shape(self, plan: PhasePlan) -> Shape:
-        size = self.tokenizer.facts["size"]
-        return shape_of(self.training.model, size, plan.context, plan.rope_base)
+        return replace(
+            first_shape(self.training.model, self.tokenizer.facts),
+            context=plan.context,
+            rope_base=plan.rope_base,
+            rope_scaling=plan.rope_scaling,
+        )
+
+    def key_at(self, phase: str, step: int) -> str:
+        """Covers what decides the weights after that step: no name, and nothing that is later."""
+        return next(key for key, last in self.keys[phase].items() if step <= last)
 
     def phase_keys(self) -> dict[str, str]:
-        """Each covers what decides the weights up to that phase's end: no name, no later phase."""
-        keys: dict[str, str] = {}
+        return {plan.name: self.key_at(plan.name, plan.steps) for plan in self.schedule.plans}
+
+    @cached_property
+    def keys(self) -> dict[str, dict[str, int]]:
+        """By phase, each of its keys in order, with the last step that has it."""
+        keys: dict[str, dict[str, int]] = {}
         earlier = None
         for plan in self.schedule.plans:
-            settings = self._shared_settings() | {"phase": _settings(plan), "after": earlier}
-            earlier = keys[plan.name] = Spec("phase", VERSION, settings, self._tokens([plan])).key
+            shared, keys[plan.name] = self._shared_settings() | {"after": earlier}, {}
+            for step in [*plan.forks, plan.steps]:
+                settings = shared | {"phase": plan.settings_until(step)}
+                earlier = Spec("phase", VERSION, settings, self._inputs(plan, step)).key
+                keys[plan.name][earlier] = step
         return keys
 
     def spec(self) -> Spec:
-        plans = self.schedule.plans
-        settings = self._shared_settings() | {
-            "phases": {plan.name: _settings(plan) for plan in plans},
-            "order of phases": [plan.name for plan in plans],
-        }
-        inputs = self._tokens(plans) | self.folder_inputs()
-        return Spec("train", VERSION, settings, inputs)
+        plans, inputs = self.schedule.plans, self.folder_inputs()
+        phases = {}
+        for plan in plans:
+            phases[plan.name] = plan.settings_until(plan.steps) | self.folder_settings(plan)
+            phases[plan.name]["changes"] = {
+                str(change.step): plan.change_at(change.step) for change in plan.changes
+            }
+            inputs |= self._inputs(plan, plan.steps)
+        settings = {"phases": phases, "order of phases": list(phases)}
+        return Spec("train", VERSION, self._shared_settings() | settings, inputs)
+
+    def folder_settings(self, plan: PhasePlan) -> Json:
+        """With `folder_inputs`, what a model's folder and scores depend on beyond its weights."""
+        return {"name": plan.name, "usable_context": plan.usable_context}
 
     def folder_inputs(self) -> dict[str, str]:
-        """What a model's folder and its scores depend on, beyond its weights."""
         held_out = [
             [part.facts["source"], part.digest(f"{VALIDATION}/")] for part in self.encoded.parts
         ]
@@ -55,27 +92,60 @@ class Course:
             "the held-out text": digest_json(held_out),
         }
 
+    def outline(self) -> Json:
+        """With its stages, all that it takes to make it again with no recipe at hand."""
+        training = self.training.model_dump(include=set(Training.model_fields), exclude_unset=True)
+        return {"training": training, "groups": dict(self.groups)}
+
     def _shared_settings(self) -> Json:
         model = asdict(self.shape(self.schedule.plans[0]))
-        del model["context"], model["rope_base"]  # each phase has its own
+        del model["context"], model["rope_base"], model["rope_scaling"]  # each phase has its own
         return {"seed": self.training.seed, "model": model, "begin": self.tokenizer.facts["begin"]}
 
-    def _tokens(self, plans: list[PhasePlan]) -> dict[str, str]:
-        digests: dict[str, list[str]] = {s: [] for plan in plans for s in plan.source_shares}
+    def _inputs(self, plan: PhasePlan, step: int) -> dict[str, str]:
+        mixes = [mix for steps, mix in plan.mixes if steps.start <= step]
+        inputs = {
+            f"the text of {s}": self._texts[s] for mix in mixes for group in mix for s in group
+        }
+        if start := self.tokenizer.facts.get("start"):
+            inputs["the weights of model.start"] = start["weights"]
+        return inputs
+
+    @cached_property
+    def _texts(self) -> dict[str, str]:
+        digests: dict[str, list[str]] = {source: [] for source in self.groups}
         for part in self.encoded.parts:
-            if part.facts["source"] in digests and part.facts[TRAIN]["documents"]:
+            if part.facts[TRAIN]["documents"]:
                 digests[part.facts["source"]].append(part.digest(f"{TRAIN}/"))
-        return {f"the text of {source}": digest_json(own) for source, own in digests.items()}
-
-
-def _settings(plan: PhasePlan) -> Json:
-    return {key: value for key, value in asdict(plan).items() if key != "name"}
+        return {source: digest_json(own) for source, own in digests.items()}
 
 
 def plan_course(
     training: Training, groups: Mapping[str, str], tokenizer: Entry, encoded: Entry
 ) -> Course:
-    streams = {name: facts["streams"] for name, facts in encoded.facts["sources"].items()}
-    plans = plan_phases(training, groups, streams, tokenizer.facts["size"])
-    schedule = Schedule(training.seed, plans, token_shards(encoded, TRAIN))
-    return Course(training, tokenizer, encoded, schedule)
+    shards = token_shards(encoded, TRAIN)
+    supplies = {source: supply_of(own) for source, own in shards.items()}
+    plans = plan_phases(training, groups, supplies, first_shape(training.model, tokenizer.facts))
+    schedule = Schedule(training.seed, plans, shards)
+    return Course(training, groups, tokenizer, encoded, schedule)
+
+
+def open_course(run: Run, training: int | None = None) -> Course:
+    """That of a run built as far as `encode`, or of one of its "trainings", counted from 0."""
+    if training is None:
+        encoded, tokenizer = run.entry("encode"), run.entry("tokenizer")
+        outline = {name: run.note(name) for name in ("training", "groups")}
+    else:
+        outline = run.note("trainings")[training]
+        tokenizer, encoded = (_stored(run, outline["stages"][s]) for s in ("tokenizer", "encode"))
+    settings = Training.model_validate(outline["training"])
+    return plan_course(settings, outline["groups"], tokenizer, encoded)
+
+
+def _stored(run: Run, spec: Json) -> Entry:
+    if not (entry := run.store.find(Spec(**spec))):
+        raise QuartzError(
+            f"What the stage '{spec['name']}' made for that training is damaged or gone. "
+            "Build that training's recipe again, with `--until encode` and another --out."
+        )
+    return entry

@@ -1,6 +1,7 @@
 """Which trainings a run has started, so that none of their steps is abandoned by accident."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from smokyquartz.errors import QuartzError
 from smokyquartz.store.entries import Entry, Store
@@ -24,25 +25,64 @@ def finished_models(store: Store, phase_key: str) -> list[Entry]:
     return store.all_named(model_name(phase_key))
 
 
-def abandoned_steps(run: Run, course: Course | None) -> dict[str, int]:
-    """By phase, the steps of the run's last training that are no part of `course`.
+def checkpoints_of(store: Store, keys: Mapping[str, int]) -> list[Entry]:
+    """By step, those on the way of a phase that has these `Course.keys`.
+
+    Others under the same keys are of variants that have parted from it.
+    """
+    found = [
+        entry
+        for key, last_step in keys.items()
+        for entry in store.all_named(checkpoints_name(key))
+        if entry.facts["step"] <= last_step
+    ]
+    return sorted(found, key=lambda entry: entry.facts["step"])
+
+
+class Loss(NamedTuple):
+    """What a course would do to a phase of the run's last training."""
+
+    trained: int
+    kept: int  # the step that it would go on from
+    shared: int  # the last step that both have in common
+    next_checkpoint: int  # the first after that
+
+
+def losses(run: Run, course: Course | None) -> dict[str, Loss]:
+    """By phase, where steps of the run's last training are no part of `course`.
 
     There is no course while the tokens are out of date, and then no step is known to be safe.
     """
-    kept = set(course.phase_keys().values()) if course else set()
-    lost = {name: key for name, key in run.last_phases.items() if key not in kept}
-    return {name: steps for name, key in lost.items() if (steps := _trained_steps(run.store, key))}
+    planned = (
+        {k: last for keys in course.keys.values() for k, last in keys.items()} if course else {}
+    )
+    found = {}
+    for name, final in run.last_phases.items():
+        keys = run.note("trainings")[-1].get("keys", {}).get(name, {final: 2**62})
+        shared = max((min(last, planned[k]) for k, last in keys.items() if k in planned), default=0)
+        if shared == keys[final]:
+            continue
+        saved = [*checkpoints_of(run.store, keys), *finished_models(run.store, final)]
+        steps = [entry.facts["step"] for entry in saved]
+        if later := [step for step in steps if step > shared]:
+            kept = max((step for step in steps if step <= shared), default=0)
+            found[name] = Loss(max(later), kept, shared, min(later))
+    return found
+
+
+def abandoned_steps(run: Run, course: Course | None) -> dict[str, int]:
+    return {name: loss.trained - loss.kept for name, loss in losses(run, course).items()}
 
 
 def protect_trained_steps(
     run: Run, course: Course | None, done: Mapping[str, Entry], retrain: bool
 ) -> None:
     """Refuse to abandon any, or with `retrain` close the last training, which stays on record."""
-    if not (lost := abandoned_steps(run, course)):
+    if not (lost := losses(run, course)):
         return
     trainings: list[Json] = run.note("trainings")
     if not retrain:
-        steps = " and ".join(f"{count:,} trained steps of '{name}'" for name, count in lost.items())
+        steps = " and ".join(_describe(name, loss) for name, loss in lost.items())
         raise QuartzError(
             f"This build {'would' if course else 'may'} abandon {steps}, because of this change: "
             f"{_cause(trainings[-1]['stages'], _specs(course, done))}.\nUndo it, give another "
@@ -55,13 +95,17 @@ def protect_trained_steps(
 def record_training(run: Run, course: Course, done: Mapping[str, Entry]) -> None:
     """Make `course` the run's last training, with all that it is made from."""
     stages = {name: spec.to_json() for name, spec in _specs(course, done).items()}
-    training = {"phases": course.phase_keys(), "stages": stages}
-    run.take_note(trainings=[*run.note("trainings")[:-1], training])
+    training = {"phases": course.phase_keys(), "keys": course.keys, "stages": stages}
+    run.take_note(trainings=[*run.note("trainings")[:-1], training | course.outline()])
 
 
-def _trained_steps(store: Store, phase_key: str) -> int:
-    entries = finished_models(store, phase_key) or store.all_named(checkpoints_name(phase_key))
-    return max((entry.facts["step"] for entry in entries), default=0)
+def _describe(phase: str, loss: Loss) -> str:
+    steps = f"{loss.trained - loss.kept:,} trained steps of '{phase}'"
+    if loss.kept:
+        return f"{steps} (it goes on from the checkpoint of step {loss.kept:,})"
+    if loss.shared:
+        return f"{steps} (its first checkpoint is that of step {loss.next_checkpoint:,})"
+    return steps
 
 
 def _specs(course: Course | None, done: Mapping[str, Entry]) -> dict[str, Spec]:

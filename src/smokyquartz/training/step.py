@@ -1,10 +1,8 @@
 """One optimizer step: AdamW on the gradient of a whole batch, gathered in parts that fit."""
 
-import hashlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,7 +12,7 @@ from smokyquartz.model.llama import Llama
 from smokyquartz.model.loss import summed_loss
 from smokyquartz.store.files import Json
 from smokyquartz.tokens.phases import PhasePlan
-from smokyquartz.tokens.shards import Packed, Piece, read_pieces
+from smokyquartz.tokens.shards import Packed, Piece, batch_digest, read_pieces
 
 _BETAS, _WEIGHT_DECAY, _CLIP = (0.9, 0.95), 0.1, 1.0  # the paper's
 _FINAL_RATE_SHARE = 0.1
@@ -65,16 +63,6 @@ def run_model(model: Llama, packed: Packed) -> tuple[Tensor, Tensor, Tensor]:
         for array in (packed.inputs, packed.positions(), packed.targets)
     )
     return model(inputs, positions, within_documents(packed.lengths)), model.output_weight, targets
-
-
-def batch_digest(parts: Iterable[Packed]) -> str:
-    """A sum over pieces, so it does not depend on how the batch was cut or shared out."""
-    total = 0
-    for packed in parts:
-        pairs = np.stack([packed.inputs, packed.targets], axis=1).astype("<u4")
-        for piece in np.split(pairs, np.cumsum(packed.lengths)[:-1]):
-            total += int.from_bytes(hashlib.sha256(piece.data).digest()[:8])
-    return f"{total % 2**64:016x}"
 
 
 def train_step(

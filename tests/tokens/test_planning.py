@@ -1,16 +1,19 @@
 import pytest
 
 from smokyquartz import QuartzError
+from smokyquartz.model.shape import first_shape
 from smokyquartz.recipe.training import Training
-from smokyquartz.tokens.phases import plan_phases
+from smokyquartz.tokens.mixing import Supply
+from smokyquartz.tokens.planning import plan_phases
 
 GROUPS = {"web": "zh", "news": "zh", "wiki": "zh", "en": "en", "code": "code"}
 TOKENS = {"web": 100_000, "news": 300_000, "wiki": 100_000, "en": 400_000, "code": 100_000}
 
 
 def plans(*phases, model=None, **tokens):
-    streams = {name: [count, 0, 0, 0, 0] for name, count in (TOKENS | tokens).items()}
-    return plan_phases(Training(phases=list(phases), model=model or {}), GROUPS, streams, 8000)
+    streams = {name: Supply([count, 0, 0, 0, 0]) for name, count in (TOKENS | tokens).items()}
+    training = Training(phases=list(phases), model=model or {})
+    return plan_phases(training, GROUPS, streams, first_shape(training.model, {"size": 8000}))
 
 
 def test_the_default_is_one_pass_at_natural_shares():
@@ -56,5 +59,5 @@ def test_an_empty_source_that_is_left_out_does_no_harm(phase):
 
 
 def test_a_warm_up_longer_than_its_phase_is_refused():
-    with pytest.raises(QuartzError, match=r"phases\[0\].warmup_steps is 2,000"):
+    with pytest.raises(QuartzError, match=r"phases\[0\].warmup_steps goes up to 2,000"):
         plans({"steps": 4, "warmup_steps": 2000})

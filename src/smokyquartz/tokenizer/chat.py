@@ -1,0 +1,144 @@
+"""Spell a conversation in tokens, by a model's own template or else by ours.
+
+The ids are those of transformers' `apply_chat_template`, but a marker that someone says stays text.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Sequence
+from datetime import datetime
+from functools import cached_property
+from itertools import chain
+from typing import Any, NoReturn
+
+import numpy as np
+from jinja2 import TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from numpy.typing import NDArray
+
+from smokyquartz.errors import QuartzError
+from smokyquartz.sources.conversations import Turn
+from smokyquartz.tokenizer.engine import Tokenizer, valid_text
+from smokyquartz.tokenizer.folder import TURN_END, TURN_START
+
+# Signs for use inside this file. As lone surrogates, they are in no valid text.
+_BREAK, _REPLY = "\ud800", "\ud801"
+_TRAINING_DAY = datetime(2024, 1, 1)  # for templates that tell the date: tokens must not follow it
+_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation\b")
+
+_TEMPLATE = """\
+{{- BEGIN }}
+{%- for message in messages %}
+{{- OPEN + message['role'] + CLOSE }}
+{%- if message['role'] == 'assistant' %}
+{%- generation %}{{- message['content'] + END }}{%- endgeneration %}
+{%- else %}{{- message['content'] + END }}
+{%- endif %}
+{{- '\\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{- OPEN + 'assistant' + CLOSE }}{%- endif %}"""
+
+
+def own_template(tokenizer: Tokenizer) -> str | None:
+    """The Jinja text that came with the tokenizer."""
+    given = tokenizer.config.get("chat_template")
+    if isinstance(given, list):
+        given = {entry["name"]: entry["template"] for entry in given}.get("default")
+    return given or None
+
+
+def _our_template(tokenizer: Tokenizer) -> str:
+    """ChatML. Without its markers, the roles are plain text and the end of text closes a turn."""
+    begin, end = tokenizer.spelling(tokenizer.begin), tokenizer.spelling(tokenizer.end)
+    parts = {"OPEN": "<|", "CLOSE": "|>\n", "END": end}
+    if {TURN_START, TURN_END} <= set(tokenizer.markers.values()):
+        parts = {"OPEN": TURN_START, "CLOSE": "\n", "END": TURN_END}
+    parts["BEGIN"] = "" if begin == end else begin
+    return re.sub("|".join(parts), lambda name: repr(parts[name[0]]), _TEMPLATE)
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.text = own_template(tokenizer) or _our_template(tokenizer)
+        self._tokenizer = tokenizer
+        spellings = sorted(tokenizer.markers.values(), key=len, reverse=True)
+        any_marker = "|".join(map(re.escape, spellings)) or "(?!)"
+        self._marker = re.compile(f"({any_marker})")
+        self._marker_start = re.compile(f"(?={any_marker}).")
+
+    def prompt(self, turns: Iterable[Turn]) -> list[int]:
+        """The ids that the assistant's next reply follows."""
+        defused = [(turn.role, self._defuse(turn.content)) for turn in turns]
+        return self._encode(self._render(defused, True, datetime.now()))
+
+    def lesson(self, turns: Sequence[Turn]) -> tuple[list[int], NDArray[np.bool_]]:
+        """The ids, and which of them are learnt: each reply, with the marker that closes it."""
+        signed, indents = [], []
+        for role, content, learnt in turns:
+            # The sign goes after any white space, so that a template can still trim that.
+            words = self._defuse(content.lstrip())
+            indent = content[: len(content) - len(content.lstrip())]
+            signed.append((role, indent + _REPLY * learnt + words))
+            indents += [indent] * learnt
+        *before_replies, last = self._render(signed, False, _TRAINING_DAY).split(_REPLY)
+        ids = self._encode("".join([*before_replies, last]))
+        markers = [at for at, token in enumerate(ids) if token in self._tokenizer.markers]
+        closed = all(self._marker.search(text) for text in [*before_replies[1:], last])
+        if len(before_replies) != len(indents) or not closed:
+            raise QuartzError("The chat template drops a reply, or closes it with no marker.")
+
+        mask, passed = np.zeros(len(ids), bool), 0
+        for text, indent in zip(before_replies, indents, strict=True):
+            parts = self._marker.split(text.removesuffix(indent))
+            passed += len(parts) // 2
+            at = markers[passed - 1] if passed else 0
+            # Tokens may merge across the reply's start, and the first that does is the reply's.
+            for token in self._encode("".join(parts[-2:])):
+                if token != ids[at]:
+                    break
+                at += 1
+            mask[max(at, 1) : markers[passed] + 1] = True
+        return ids, mask
+
+    @cached_property
+    def end(self) -> int:
+        """The marker that closes a reply."""
+        ids, learnt = self.lesson([Turn("user", "a"), Turn("assistant", "b", True)])
+        return ids[int(np.flatnonzero(learnt)[-1])]
+
+    def _defuse(self, content: str) -> str:
+        return self._marker_start.sub(rf"\g<0>{_BREAK}", valid_text(content))
+
+    def _encode(self, text: str) -> list[int]:
+        return [*chain(*map(self._tokenizer.encode_with_markers, text.split(_BREAK)))]
+
+    def _render(self, turns: Iterable[tuple[str, str]], asks: bool, now: datetime) -> str:
+        try:
+            return self._compiled(
+                messages=[{"role": role, "content": content} for role, content in turns],
+                add_generation_prompt=asks,
+                tools=None,
+                documents=None,
+                strftime_now=now.strftime,
+                **self._tokenizer.named_markers,
+            )
+        except Exception as error:  # a template is someone's program, and can fail in any way
+            raise QuartzError(f"The chat template fails: {error}") from error
+
+    @cached_property
+    def _compiled(self) -> Callable[..., str]:
+        """With transformers' settings. Its tag `generation` only marks text, and does nothing."""
+        sandbox = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        sandbox.filters["tojson"] = _to_json
+        text = _GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if 1"), self.text)
+        return sandbox.from_string(text, {"raise_exception": _refuse}).render
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise TemplateError(message)

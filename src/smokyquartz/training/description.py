@@ -1,0 +1,26 @@
+"""The files beside a model's weights, which tell other programs how to run it."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+from smokyquartz.model.shape import save_config
+from smokyquartz.tokenizer.chat import ChatTemplate, own_template
+from smokyquartz.tokenizer.engine import Tokenizer
+from smokyquartz.tokenizer.folder import write_config
+from smokyquartz.tokenizer.stage import tokenizer_file
+from smokyquartz.tokens.phases import PhasePlan
+from smokyquartz.training.course import Course
+
+
+def describe_model(course: Course, plan: PhasePlan, folder: Path) -> None:
+    """Write the tokenizer, any chat template and the configs into `folder`, made if missing."""
+    tokenizer = Tokenizer(tokenizer_file(course.tokenizer))
+    shutil.copytree(tokenizer.file.parent, folder, dirs_exist_ok=True)
+    ends = [tokenizer.end]
+    if plan.chat or (course.training.model.start and own_template(tokenizer)):
+        template = ChatTemplate(tokenizer)
+        write_config(tokenizer.config | {"chat_template": template.text}, folder)
+        ends = list(dict.fromkeys([template.end, *ends]))
+    shape = replace(course.shape(plan), context=plan.usable_context)
+    save_config(shape, tokenizer.begin, ends if ends[1:] else ends[0], folder)

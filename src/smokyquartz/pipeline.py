@@ -28,7 +28,7 @@ Prepare = Callable[[Recipe, Run, Mapping[str, Entry]], Stage]
 STAGES: dict[str, Prepare] = {
     "clean": lambda recipe, run, done: clean_stage(recipe, run.memo),
     "dedup": lambda recipe, run, done: dedup_stage(recipe, done["clean"], run),
-    "tokenizer": lambda recipe, run, done: tokenizer_stage(recipe, done["dedup"]),
+    "tokenizer": lambda recipe, run, done: tokenizer_stage(recipe, done["dedup"], run.memo),
     "encode": lambda recipe, run, done: encode_stage(done["dedup"], done["tokenizer"]),
     "train": lambda recipe, run, done: train_stage(course_of(recipe, done), run),
 }

@@ -44,8 +44,10 @@ class Recipe(Training):
     @model_validator(mode="after")
     def _mixes_name_sources(self) -> Self:
         for number, phase in enumerate(self.phases):
-            _check_mix(f"phases[{number}].mix", phase.mix or {}, self.groups)
-            _check_within(f"phases[{number}].within", phase.within or {}, self.groups)
+            changes = {f".changes[{at}]": change for at, change in enumerate(phase.changes)}
+            for key, table in {"": phase, **changes}.items():
+                _check_mix(f"phases[{number}]{key}.mix", table.mix or {}, self.groups)
+                _check_within(f"phases[{number}]{key}.within", table.within or {}, self.groups)
         return self
 
 

@@ -1,0 +1,1 @@
+"""Benchmarks and users' own questions, as items. Nothing here runs a model."""

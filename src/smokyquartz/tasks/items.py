@@ -1,0 +1,76 @@
+"""The one shape that the items of every task have."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from string import ascii_uppercase
+
+from smokyquartz.errors import QuartzError, suggestion
+
+LETTERS = ascii_uppercase
+
+
+@dataclass(frozen=True)
+class Item:
+    subject: str
+    index: int  # from 0, in its subject and split
+    question: str
+    answers: tuple[str, ...]  # texts, any of which is right
+    options: tuple[str, ...] = ()
+    right: int | None = None  # which of the options
+    context: str = ""  # a story or a passage, which many items may share
+    reasoning: str = ""  # of a worked example, up to and with its answer
+    classes: tuple[str, ...] = ()  # that an answer is looked for among
+    chance: float = 0  # the score of a guess
+
+
+def choice(subject: str, index: int, question: str, options: Sequence[str], right: int) -> Item:
+    """A multiple-choice item."""
+    answers = (options[right],)
+    return Item(subject, index, question, answers, tuple(options), right, chance=1 / len(options))
+
+
+@dataclass(frozen=True)
+class Content:
+    """What a reader finds in a task's files."""
+
+    # `test` is the split that is scored, and the shots are the first rows of `dev`.
+    splits: dict[str, list[Item]]
+    titles: dict[str, str] = field(default_factory=dict)  # what prompts call each subject
+    notes: list[str] = field(default_factory=list)  # of what is missing from an official set
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task(Content):
+    name: str  # with its form, as in `mmlu:cloze`. Of a file, no folder.
+    kind: str  # a benchmark's name, `own` or `text`
+    form: str  # empty for the usual one
+    digest: str  # of its files
+
+    @property
+    def test(self) -> list[Item]:
+        return self.splits["test"]
+
+    @property
+    def non_test(self) -> list[Item]:
+        return [item for name, items in self.splits.items() if name != "test" for item in items]
+
+
+def select(task: Task, subjects: Sequence[str], limit: int | None) -> Task:
+    """The subjects that match a name or a glob, with the first `limit` test items of each."""
+    known = dict.fromkeys(item.subject for item in task.test)
+    wanted = {s for s in known if not subjects or any(matches(s, name) for name in subjects)}
+    if not wanted:
+        raise QuartzError(
+            f"{task.name} has no subject '{subjects[0]}'. {suggestion(subjects[0], known)}"
+        )
+    splits = {name: [i for i in of if i.subject in wanted] for name, of in task.splits.items()}
+    by_subject: dict[str, list[Item]] = {}
+    for item in splits["test"]:
+        by_subject.setdefault(item.subject, []).append(item)
+    test = [item for items in by_subject.values() for item in items[:limit]]
+    return replace(task, splits=splits | {"test": test})
+
+
+def matches(subject: str, name: str) -> bool:
+    return subject == name or fnmatchcase(subject, name)

@@ -1,0 +1,124 @@
+"""The fields of a user's question, and which of its options the answer means."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+from smokyquartz.sources.fields import as_utf8
+from smokyquartz.store.files import Json
+from smokyquartz.tasks.items import LETTERS
+
+_SPLITS = {
+    "": "test",
+    "test": "test",
+    "dev": "dev",
+    "train": "dev",
+    "val": "val",
+    "validation": "val",
+}
+
+
+class Question(NamedTuple):
+    row: int
+    text: str
+    answers: tuple[str, ...]
+    options: tuple[str, ...]
+    context: str
+    subject: str
+    split: str
+
+
+def parse_question(row: int, record: Json) -> Question:
+    """Raises `ValueError`, with words for the user."""
+    fields = {str(name).strip().lower(): value for name, value in record.items()}
+    text = _text(fields.get("question"))
+    answers = tuple(filter(None, _texts(fields.get("answer", fields.get("answers")))))
+    for name, value in (("question", text), ("answer", answers)):
+        if not value:
+            raise ValueError(
+                f"row {row} has no `{name}`. Its fields are: {', '.join(fields)[:200]}. "
+                "Each row needs `question` and `answer`, and a CSV file a header that names them"
+            )
+    if (split := _text(fields.get("split")).lower()) not in _SPLITS:
+        raise ValueError(f"row {row} has the split '{split}'. Write test, dev or val")
+    context, subject = _text(fields.get("context")), _text(fields.get("subject"))
+    return Question(row, text, answers, _options(row, fields), context, subject, _SPLITS[split])
+
+
+def _options(row: int, fields: Json) -> tuple[str, ...]:
+    listed = fields.get("options") or fields.get("choices")
+    if isinstance(listed, dict):
+        fields, listed = {name.strip().lower(): value for name, value in listed.items()}, None
+    if listed is None or listed == []:
+        listed = [fields[letter] for letter in takewhile(fields.__contains__, LETTERS.lower())]
+    elif not isinstance(listed, list):
+        raise ValueError(f"the options of row {row} are not a list. In CSV, use columns A, B, C...")
+    options = _texts(listed)
+    while options and not options[-1]:  # a table has columns for its longest row
+        options.pop()
+    if not all(options) or len(options) == 1 or len(options) > len(LETTERS):
+        raise ValueError(f"row {row} needs from 2 to {len(LETTERS)} options, with none empty")
+    return tuple(options)
+
+
+def _text(value: Any) -> str:
+    return as_utf8(value).decode().replace("\r\n", "\n").strip()
+
+
+def _texts(value: Any) -> list[str]:
+    return [_text(each) for each in (value if isinstance(value, list) else [value])]
+
+
+def _by_letter(answer: str, _: Sequence[str]) -> int | None:
+    found = re.fullmatch(r"\(?([A-Z])[).]?", unicodedata.normalize("NFKC", answer).upper())
+    return LETTERS.index(found[1]) if found else None
+
+
+def _by_number(answer: str, first: int) -> int | None:
+    found = re.fullmatch(r"(\d{1,2})(\.0)?", answer)
+    return int(found[1]) - first if found else None
+
+
+_READINGS: dict[str, Callable[[str, Sequence[str]], int | None]] = {
+    "a letter": _by_letter,
+    "an option's text": lambda answer, options: (
+        options.index(answer) if answer in options else None
+    ),
+    "a number from 0": lambda answer, _: _by_number(answer, 0),
+    "a number from 1": lambda answer, _: _by_number(answer, 1),
+}
+
+
+def right_options(questions: Sequence[Question]) -> list[int | None]:
+    """One way of reading the answers must fit the whole file, and no other may differ from it."""
+    with_options = [question for question in questions if question.options]
+    if with_options and (bare := next((q for q in questions if not q.options), None)):
+        raise ValueError(f"row {bare.row} has no options, and others do. Give each kind a file")
+    if not with_options:
+        return [None] * len(questions)
+
+    def right(question: Question, reading: str) -> int | None:
+        number = _READINGS[reading](question.answers[0], question.options)
+        return (
+            number
+            if len(question.answers) == 1 and number in range(len(question.options))
+            else None
+        )
+
+    found = {reading: [right(q, reading) for q in questions] for reading in _READINGS}
+    fitting = {reading: rights for reading, rights in found.items() if None not in rights}
+    if not fitting:
+        likeliest = min(found, key=lambda reading: found[reading].count(None))
+        odd = questions[found[likeliest].index(None)]
+        raise ValueError(
+            f"the answer of row {odd.row}, {', '.join(odd.answers)!r:.60}, does not name one of "
+            f"its {len(odd.options)} options by {likeliest}. Write every answer as one letter"
+        )
+    first, *others = fitting
+    if other := next((other for other in others if fitting[other] != fitting[first]), None):
+        raise ValueError(
+            f"each answer could be {first} or {other}. Write them as letters in brackets: (A)"
+        )
+    return fitting[first]

@@ -9,8 +9,8 @@ from smokyquartz.model.shape import Shape
 
 # Tokens x hidden in a micro-batch, beyond which a larger one is no faster.
 _ENOUGH = {"cpu": 2**19, "cuda": 2**25}
-# The program itself, and a slice of the logits.
-_FIXED_BYTES = {"cpu": 800 * 10**6, "cuda": 4 * 10**9}
+_PROGRAM_BYTES = {"cpu": 800 * 10**6, "cuda": 10**9}
+_LOGITS_AT_ONCE = {"cpu": 2**21, "cuda": 2**28}
 _USABLE = 0.85  # of a device's memory: the rest is for fragmentation, and the estimate's error
 
 
@@ -25,6 +25,7 @@ class Layout:
     micro_batch: int | None = None  # rows that go through the model at once
     recompute: bool | None = None  # keep only each layer's input for the backward pass
     resident: bool | None = None  # gather sharded weights once a step, not in each micro-batch
+    nodes: int = 1  # machines that the devices are spread over
 
     def __post_init__(self) -> None:
         for name in ("devices", "pipeline", "sequence", "replicas", "micro_batch"):
@@ -34,7 +35,8 @@ class Layout:
             if self.devices % (self.pipeline * (count := getattr(self, name) or 1)):
                 raise QuartzError(
                     f"--pipeline {self.pipeline} with --{name} {count} needs a multiple of "
-                    f"{self.pipeline * count} devices, not {self.devices}. Change them, or --devices."
+                    f"{self.pipeline * count} devices, and there are {self.devices}. Change one of "
+                    "them, or the number of devices (--devices, or torchrun's processes)."
                 )
 
     @property
@@ -79,12 +81,16 @@ def memory_per_device(shape: Shape, layout: Layout, kind: str = "cuda") -> int:
     layer, table = _layer_matrices(shape), shape.vocabulary * shape.hidden
     tokens = (layout.micro_batch or 1) * shape.context // layout.sequence
     kept = tokens * (28 * shape.hidden + 8 * shape.intermediate)  # by a layer, for its gradient
+    # The logits' slice, and the gradient of their weights.
+    loss = 10 * min(tokens * shape.vocabulary, _LOGITS_AT_ONCE[kind]) + 8 * table
+    # Weight, gradient and two moments, in fp32. A checkpoint's copy lies in a CPU's memory too.
+    per_weight = 16 + 12 * (kind == "cpu")
 
     def of_stage(number: int, layers: int) -> int:
         first, last = number == 0, number == layout.pipeline - 1
         tables = table * ((first or last) if shape.tie_embeddings else first + last)
         weights = layers * layer + tables
-        state = 16 * weights // layout.shards  # with its gradient and two moments, in fp32
+        state = per_weight * weights // layout.shards
         if layout.stage_devices == 1:
             working = 2 * weights  # the bf16 copy
         else:
@@ -92,32 +98,28 @@ def memory_per_device(shape: Shape, layout: Layout, kind: str = "cuda") -> int:
         in_flight = (layout.pipeline - number) * layers
         inputs = in_flight * 4 * tokens * shape.hidden
         activations = kept + (inputs if layout.recompute else in_flight * kept)
-        return state + working + activations + last * 8 * table  # the logits' weight gradient
+        return state + working + activations + last * loss
 
     stages = enumerate(map(len, stage_layers(shape, layout.pipeline)))
-    return _FIXED_BYTES[kind] + max(of_stage(*stage) for stage in stages)
+    return _PROGRAM_BYTES[kind] + max(of_stage(*stage) for stage in stages)
 
 
-def fit(
-    layout: Layout, shape: Shape, rows: int, memory: int, kind: str = "cuda", nodes: int = 1
-) -> Layout:
+def fit(layout: Layout, shape: Shape, rows: int, memory: int, kind: str = "cuda") -> Layout:
     """The fastest layout for steps of `rows` that leaves room in `memory`, else the smallest."""
     layout.check(shape)
-    choices = list(_fastest_first(layout, shape, rows, kind, nodes))
+    choices = list(_fastest_first(layout, shape, rows, kind))
     roomy = (c for c in choices if memory_per_device(shape, c, kind) <= _USABLE * memory)
     return next(roomy, choices[-1])
 
 
-def _fastest_first(
-    given: Layout, shape: Shape, rows: int, kind: str, nodes: int
-) -> Iterator[Layout]:
+def _fastest_first(given: Layout, shape: Shape, rows: int, kind: str) -> Iterator[Layout]:
     own = -(-rows // given.lanes)
     most = _ENOUGH[kind] * given.sequence // (shape.hidden * shape.context)
     if given.pipeline > 1:  # it idles while it fills and drains, so it wants many micro-batches
         most = min(most, own // (4 * given.pipeline))
     sizes = [size for size in range(max(most, 1), 0, -1) if own % size == 0]
     # Sharded inside each node, the weights need not cross the slower links between nodes.
-    by_node = nodes // given.pipeline if nodes % given.pipeline == 0 else 1
+    by_node = given.nodes // given.pipeline if given.nodes % given.pipeline == 0 else 1
     for recompute in (False, True) if given.recompute is None else (given.recompute,):
         for resident in (True, False) if given.resident is None else (given.resident,):
             for replicas in (given.replicas,) if given.replicas else (by_node, 1):

@@ -15,7 +15,7 @@ from smokyquartz.errors import QuartzError, suggestion
 from smokyquartz.recipe import Source
 from smokyquartz.store.files import Json
 
-_CHINESE = 0.5  # the share of Han among units from which a rule's Chinese limit holds
+MOSTLY_CHINESE = 0.5  # the share of Han among units from which a rule's Chinese limit holds
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Policy:
 
     def verdicts(self, signals: dict[str, np.ndarray], faults: pa.Array) -> dict[str, pa.Array]:
         """The columns `rule` and `value` of `removed/`, and the list of all that `failed`."""
-        chinese = signals["han"] >= _CHINESE
+        chinese = signals["han"] >= MOSTLY_CHINESE
         values = np.zeros((len(faults), len(self.rules)))
         fails = np.zeros(values.shape, bool)
         for number, rule in enumerate(self.rules):
@@ -118,6 +118,10 @@ def check_settings(name: str, source: Source) -> None:
             raise QuartzError(
                 f"sources.{name}.rules.{rule}: give a threshold, or false to switch the rule off."
             )
+    if source.uses("top_share") and not 0 < source.rules["top_share"] <= 1:
+        raise QuartzError(
+            f"sources.{name}.rules.top_share: give a share above 0 and up to 1, such as 0.3."
+        )
     if source.kind == "verbatim" and (given_keys := source.changes.keys() - {"mask"}):
         raise QuartzError(
             f"sources.{name}.{min(given_keys)}: the kind verbatim has no rule and no edit. "

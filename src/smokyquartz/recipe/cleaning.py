@@ -1,12 +1,12 @@
 """The keys of a source that say how it is cleaned."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, NonNegativeInt
 
 from smokyquartz.recipe.table import Table
 
-Preset = Literal["gopher", "c4", "fineweb", "basic"]
+Preset = Literal["gopher", "c4", "fineweb", "basic", "none"]
 
 
 def _names_a_function(named: str) -> str:
@@ -22,6 +22,7 @@ class SourceCleaning(Table):
     edits: dict[str, bool] = {}  # an edit's name: on or off
     languages: list[str] | None = None  # ISO 639-1 codes; Chinese and English if not given
     min_likes: NonNegativeInt | None = None  # 3 for kind qa if not given
+    score_field: str | None = None  # a score that the records carry, in place of the scorer's
     mask: bool = True
     block_urls: list[str] = []  # domains, and URLs with a path
     block_lists: list[str] = []  # files of those, one to a line
@@ -31,6 +32,14 @@ class SourceCleaning(Table):
     def changes(self) -> dict[str, Any]:
         """Those of these keys that differ from their defaults."""
         return self.model_dump(include=set(SourceCleaning.model_fields), exclude_defaults=True)
+
+    def uses(self, rule: str) -> bool:
+        """Whether the source itself gives the rule a threshold."""
+        return self.rules.get(rule, False) is not False
+
+    def without(self, rule: str) -> Self:
+        """As if it had not named the rule."""
+        return self.model_copy(update={"rules": {n: v for n, v in self.rules.items() if n != rule}})
 
     @property
     def files(self) -> list[str]:

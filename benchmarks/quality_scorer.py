@@ -1,0 +1,85 @@
+"""The quality scorer beside fastText, both trained on the same curated and web texts.
+
+python benchmarks/quality_scorer.py DATA PEERS_PYTHON
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from measure import cpu_seconds, megabytes, print_table, read_records, run_peer
+
+from smokyquartz.quality.learning import EXAMPLES, area_under_curve, learn_scorer
+from smokyquartz.shuffle import shuffled
+from smokyquartz.text.kernel import view_texts
+
+CURATED = {"zh": ["zh_wiki", "zh_baike", "zh_news", "zh_qa"], "en": ["en_wiki", "en_qa"]}
+
+
+def texts_of(data: Path, names: list[str]) -> list[str]:
+    files = (data / f"corpus/{name}.jsonl.zst" for name in names)
+    return [record["text"] for file in files for record in read_records(file)]
+
+
+def examples(data: Path, language: str, labelled: list[str]) -> tuple[list[str], np.ndarray]:
+    """In a fixed random order, with no copy and no text that opens as a labelled one does."""
+    openings = {"".join(text.split())[:40] for text in labelled}
+    sides = dict.fromkeys(texts_of(data, [f"{language}_web"]), False)
+    sides |= dict.fromkeys(texts_of(data, CURATED[language]), True)
+    texts = [text for text in sides if "".join(text.split())[:40] not in openings]
+    texts = [texts[number] for number in shuffled(len(texts), "scorer")]
+    return texts, np.array([sides[text] for text in texts])
+
+
+def ours(train: list[str], good: np.ndarray, language: str, **to_score: list[str]) -> dict:
+    columns = [train, train, [language] * len(train), good.astype(float)]
+    scorer = learn_scorer(pa.record_batch(columns, schema=EXAMPLES), "good against raw")
+
+    def score(texts: list[str]) -> np.ndarray:
+        """From Python's strings, as fastText is given them."""
+        view = view_texts(pa.array(texts))
+        return scorer.score(view, view, np.full(len(texts), language, object))
+
+    scores = {name: score(texts) for name, texts in to_score.items()}
+    return scores | {"seconds": cpu_seconds(lambda: score(to_score["held_out"]))}
+
+
+def with_interval(scores: list[float], good: np.ndarray) -> str:
+    """The AUC, and its 95% bootstrap interval."""
+    draws = np.random.default_rng(1).integers(len(good), size=(1000, len(good)))
+    values = np.array(scores)
+    low, high = np.quantile([area_under_curve(values[d], good[d]) for d in draws], [0.025, 0.975])
+    return f"{area_under_curve(values, good):.3f} ({low:.3f} to {high:.3f})"
+
+
+def compare(data: Path, peers: Path, language: str) -> list[list[object]]:
+    records = read_records(data / f"labelled/{language}.jsonl.zst")
+    labelled, fine = [r["text"] for r in records], np.array([not r["bad"] for r in records])
+    texts, good = examples(data, language, labelled)
+    cut = len(texts) * 7 // 10
+    to_score = {"held_out": texts[cut:], "labelled": labelled}
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+        json.dump({"train": texts[:cut], "good": good[:cut].tolist(), **to_score}, file)
+        file.flush()
+        theirs = run_peer(peers, Path(__file__).with_name("quality_peer.py"), file.name, language)
+    results = {f"fastText, {name}": result for name, result in theirs.items()}
+    results["Smoky Quartz"] = ours(texts[:cut], good[:cut], language, **to_score)
+    return [
+        [
+            f"{language}, {cut:,} + {len(texts) - cut:,} texts",
+            name,
+            with_interval(result["held_out"], good[cut:]),
+            with_interval(result["labelled"], fine),
+            f"{megabytes(texts[cut:]) / result['seconds']:.1f}",
+        ]
+        for name, result in results.items()
+    ]
+
+
+if __name__ == "__main__":
+    data, peers = map(Path, sys.argv[1:])
+    header = ["language", "scorer", "held-out AUC", "AUC on labelled/", "MB per CPU-second"]
+    print_table(header, [row for language in CURATED for row in compare(data, peers, language)])

@@ -21,14 +21,10 @@ from smokyquartz.cleaning.signals import Signals, measure, measure_pattern, shar
 from smokyquartz.cleaning.tables import table
 from smokyquartz.cleaning.treatments import meta_with_markers, treat
 from smokyquartz.errors import QuartzError
-from smokyquartz.quality.fields import field_scores
-from smokyquartz.quality.ranks import Ranking
-from smokyquartz.quality.scorer import Scorer
 from smokyquartz.recipe import Source
 from smokyquartz.recipe.reading import Kind
 from smokyquartz.store.files import digest_json
 from smokyquartz.store.memo import Memo
-from smokyquartz.text.kernel import view_texts
 
 _SORTED_ALREADY = 0.1  # the share trimmed
 _FLUENT_CHINESE, _FLUENT_OTHER = 0.1, 0.28  # the share of stop words in half of all kept web text
@@ -48,9 +44,6 @@ class Cleaner:
         kinds = [source.kind] if source.kind else get_args(Kind)
         self.policies = {kind: policy_for(source, kind) for kind in kinds}
         self.settings = source.changes
-        # Until these are given, `score` and `score_rank` are missing, and so fail no rule.
-        self.scorer: Scorer | None = None
-        self.ranking = Ranking({})
 
     def inputs(self, memo: Memo) -> dict[str, str]:
         """With `settings`, all that the verdicts depend on, for the stage's key."""
@@ -118,14 +111,7 @@ class Cleaner:
     ) -> Signals:
         raw_sizes = pc.binary_length(records["text"]).to_numpy()
         wanted = {*(self._source.languages or DEFAULT_LANGUAGES), UNKNOWN, "code"}
-        scores = np.full(len(records), np.nan)
-        if self._source.score_field:
-            scores = field_scores(records["meta"], self._source.score_field)
-        elif self.scorer:
-            scores = self.scorer.score(draft.texts, view_texts(records["text"]), languages)
         return {
-            "score": scores,
-            "score_rank": self.ranking.rank(scores, languages),
             "trimmed": share(raw_sizes - np.diff(draft.texts.offsets), raw_sizes),
             "likes": records["likes"].cast(pa.float64(), safe=False).to_numpy(False),
             "other_language": np.array([code not in wanted for code in languages], float),

@@ -59,7 +59,9 @@ def measure(
     natural = {target for _, target in pairs(finder, corpus)}
     flagged, recalls = set(natural), []
     for form in FORMS:
-        found = pairs(finder, [inside(draw.choice(hosts), form(p.item, draw), draw) for p in planted])
+        found = pairs(
+            finder, [inside(draw.choice(hosts), form(p.item, draw), draw) for p in planted]
+        )
         hits = sum((row, own.question) in found for row, own in enumerate(planted))
         recalls.append(f"{hits / len(planted):.2%}")
         flagged |= {target for _, target in found}

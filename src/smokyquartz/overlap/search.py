@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from smokyquartz.overlap.judging import BUCKETS, Thresholds, judge
 from smokyquartz.overlap.grams import Keys, gram_key, keys_at, sift
+from smokyquartz.overlap.judging import BUCKETS, Thresholds, judge
 from smokyquartz.overlap.probes import GRAM, Grams, Probes
 from smokyquartz.text.kernel import Bytes, Offsets, Words, kernel
 from smokyquartz.text.units import Units
@@ -81,7 +81,7 @@ def _search(
             text += 1
         start, end, key = offsets[text], offsets[text + 1], gram_key(ids, at, length)
         for seed in range(directory[key >> shift], directory[(key >> shift) + np.uint64(1)]):
-            probe = np.int64(owners[seed])
+            probe = int(np.int64(owners[seed]))
             if keys[seed] != key or at < judged_until[probe] or at + length > end:
                 continue
             size = parts[questions[probe + 1]] - parts[questions[probe]]

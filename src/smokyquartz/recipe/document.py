@@ -12,6 +12,7 @@ from pydantic_core import ErrorDetails
 from smokyquartz.errors import QuartzError, suggestion
 from smokyquartz.recipe.cleaning import SourceCleaning
 from smokyquartz.recipe.dedup import Dedup, SourceDedup, Validation
+from smokyquartz.recipe.evaluate import Evaluate
 from smokyquartz.recipe.reading import SourceReading
 from smokyquartz.recipe.table import Name
 from smokyquartz.recipe.tokenizer import TokenizerSettings
@@ -28,6 +29,7 @@ class Recipe(Training):
     dedup: Dedup = Dedup()
     validation: Validation = Validation()
     tokenizer: TokenizerSettings = TokenizerSettings()
+    evaluate: Evaluate = Evaluate()
 
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
 

@@ -35,11 +35,18 @@ def report_share(share: float) -> None:
 class Workers:
     """Processes that start, or a cluster that is joined, on first need, and kept to the end."""
 
-    def __init__(self, count: int | None, scratch: Path, cluster: str | None = None) -> None:
+    def __init__(
+        self,
+        count: int | None,
+        scratch: Path,
+        cluster: str | None = None,
+        least_bytes: int = _WORTH_PROCESSES_BYTES,  # below it, the caller does the work
+    ) -> None:
         if count is not None and count < 1:
             raise QuartzError(f"--workers is {count}. Give 1 or more, or leave it out.")
         self.count: int = count or loky.cpu_count()
         self._scratch, self._limit, self._address = scratch, count, cluster
+        self._least_bytes = least_bytes
         self._backend: Processes | Cluster | None = None
 
     def __enter__(self) -> Self:
@@ -65,7 +72,7 @@ class Workers:
 
         A task whose machine is lost is run again, so its files must appear whole, by rename.
         """
-        small = self.count == 1 or len(tasks) < 2 or sum(sizes) < _WORTH_PROCESSES_BYTES
+        small = self.count == 1 or len(tasks) < 2 or sum(sizes) < self._least_bytes
         in_caller = not tasks or (small and not self._address)
         calls = [partial(function, task) for task in tasks]
         with progress.track(label, sum(sizes)) as bar:

@@ -42,7 +42,7 @@ def lookup(value: Any, path: FieldPath) -> Any:
     """None if it is not there. Steps go into JSON kept in a string, and into each of a list."""
     for step in path:
         if not isinstance(value, dict):
-            value = _parsed(value)
+            value = parsed(value)
         if isinstance(value, dict):
             value = value.get(step)
         elif not isinstance(value, list):
@@ -62,18 +62,19 @@ def remove(value: Any, path: FieldPath) -> None:
             remove(item, deeper if step.isdecimal() else path)
     elif isinstance(value, dict) and step in value:
         if deeper:
-            value[step] = _parsed(value[step])
+            value[step] = parsed(value[step])
             remove(value[step], deeper)
         else:
             del value[step]
 
 
 def keys_of(value: Any) -> Keys:
-    value = _parsed(value)
+    value = parsed(value)
     return tuple(value) if isinstance(value, dict) else ()
 
 
-def _parsed(value: Any) -> Any:
+def parsed(value: Any) -> Any:
+    """What a string holds, if that is a JSON object or array."""
     if isinstance(value, str | bytes) and value[:1] in ("{", "[", b"{", b"["):
         try:
             return orjson.loads(value)

@@ -10,6 +10,7 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
+from smokyquartz.sources.chat_records import is_message
 from smokyquartz.sources.content import Content
 from smokyquartz.sources.framing import Ends, Framing, decode, line_ends, slices
 from smokyquartz.sources.json_elements import element_ends
@@ -68,12 +69,14 @@ def json_framing(content: Content) -> Framing:
         return start + len(head[: bracket + 1].encode("utf-8", "surrogateescape"))
 
     if re.match(r'\s*\[\s*[\[{"\]]', head):
+        if isinstance(first, list) and first and is_message(first[0]):  # one conversation
+            return JsonElements(start, 0)
         return JsonElements(inside(opening), 1)
     is_alone = not head[end:].strip() if end else ".jsonl" not in content.name
     if is_alone and not content.layouts.find_text(first):
-        arrays = list(_arrays_of_objects(head))
+        arrays = [array for array in _arrays_of_objects(head) if not is_message(array[1])]
         with_text = [at for at, element in arrays if content.layouts.find_text(element)]
-        if arrays:
+        if with_text or (arrays and ".jsonl" not in content.name):
             return JsonElements(inside(with_text[0] if with_text else arrays[0][0]), 2)
     if re.match(r"\s*\{\s*\n", head) or (
         isinstance(first, dict) and not (is_alone and on_one_line)
@@ -142,4 +145,6 @@ def parse_record(frame: bytes) -> Record:
             return unreadable(f"it is not valid JSON, and starts {text[:20]!r}")
     if isinstance(value, str):
         return {"text": value}
+    if isinstance(value, list) and value and is_message(value[0]):
+        return {"messages" if "role" in value[0] else "conversations": value}
     return value if isinstance(value, dict) else unreadable("it is not a JSON object")

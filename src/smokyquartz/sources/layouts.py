@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from smokyquartz.sources.chat_records import Dialogue
 from smokyquartz.sources.fields import (
     FieldPath,
     Keys,
@@ -38,7 +39,7 @@ class Reading(NamedTuple):
     name: str
     kind: str | None
     conditions: list[tuple[FieldPath, re.Pattern[bytes] | None]]
-    text: Template
+    text: Template | Dialogue
     urls: list[FieldPath]
     likes: FieldPath | None
 
@@ -60,8 +61,14 @@ class Layouts:
     def _bind_all(self, keys: Keys, meta_keys: Keys) -> list[Reading]:
         layouts = known_layouts()
         if text := self._given.get("text"):
-            layouts = {name: layout for name, layout in layouts.items() if "kind" in layout}
-            layouts[f"text = {orjson.dumps(text).decode()}"] = {"has": []}
+            named = f"text = {orjson.dumps(text).decode()}"
+            chat = {"turns": ["messages", text], "kind": "chat"}
+            layouts = {
+                f"{named}, as OpenAI messages": chat | {"has": [f"{text}.role"]},
+                f"{named}, as ShareGPT": chat | {"has": [f"{text}.from"]},
+                **{n: each for n, each in layouts.items() if each.get("kind", "chat") != "chat"},
+                named: {"has": []},
+            }
         bound = (
             _bind(name, layout | self._given, keys, meta_keys, titled=not text)
             for name, layout in layouts.items()
@@ -88,6 +95,8 @@ class Layouts:
         reading = self._reading(record)
         if reading is None or (text := reading.text.take(record)) is None:
             return self._no_text(record)
+        if isinstance(text, Fault):
+            return text
         url = None
         for path in reading.urls:
             value = record.pop(path[0], None) if len(path) == 1 else lookup(record, path)
@@ -128,11 +137,13 @@ def _bind(name: str, layout: Json, keys: Keys, meta_keys: Keys, titled: bool) ->
         if pattern or len(path) > 1:
             conditions.append((path, re.compile(pattern.encode()) if pattern else None))
     urls = [resolve(url, keys) for url in ([layout["url"]] if "url" in layout else _USUAL_URLS)]
+    form, *fields = layout.get("turns", [None])
+    text = Dialogue(form, fields, keys) if form else Template(layout.get("text", "text"), keys, titled)
     return Reading(
         name,
         layout.get("kind"),
         conditions,
-        Template(layout.get("text", "text"), keys, titled),
+        text,
         [url for url in urls if url],
         resolve(layout.get("likes", "likes"), keys),
     )

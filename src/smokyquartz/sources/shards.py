@@ -22,7 +22,7 @@ from smokyquartz.store.files import Json, digest_file, digest_json
 from smokyquartz.store.memo import Memo
 from smokyquartz.workers import report_share
 
-VERSION = 2  # raised whenever the same file and settings give other records
+VERSION = 3  # raised whenever the same file and settings give other records
 SHARD_BYTES = 16 * 2**20  # of text, roughly
 _USUAL_RECORD_BYTES = 4096
 _WORTH_A_THREAD_BYTES = 2**20

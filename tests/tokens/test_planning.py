@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from smokyquartz import QuartzError
@@ -43,8 +44,11 @@ def test_a_later_phase_inherits_and_warms_up_again():
 
 
 def test_the_learning_rate_follows_the_size():
-    rates = [plans({}, model={"hidden": hidden})[0].learning_rate for hidden in (256, 4096)]
-    assert rates == [3e-3, 3e-4]
+    rates = [
+        plans({"optimizer": "adamw"}, model={"hidden": hidden})[0].learning_rate
+        for hidden in (256, 4096)
+    ]
+    assert rates == [2e-3, 3e-4]
 
 
 @pytest.mark.parametrize("phase", [{}, {"mix": {"zh": 1}}, {"mix": {"wiki": 1}}])
@@ -61,3 +65,66 @@ def test_an_empty_source_that_is_left_out_does_no_harm(phase):
 def test_a_warm_up_longer_than_its_phase_is_refused():
     with pytest.raises(QuartzError, match=r"phases\[0\].warmup_steps goes up to 2,000"):
         plans({"steps": 4, "warmup_steps": 2000})
+
+
+def test_a_change_is_inherited_by_the_rest_of_its_phase_and_by_the_next():
+    changes = [{"step": 3, "mix": {"zh": 1}}, {"step": 5, "learning_rate": 0.004}]
+    first = {"steps": 9, "mix": {"en": 1}, "within": {"web": 1}, "changes": changes}
+    base, later = plans(first | {"learning_rate": 0.008}, {"name": "later"})
+    assert [(leg.step, leg.learning_rate, leg.mix) for leg in base.legs] == [
+        (1, 0.008, [{"en": 1}]),
+        (3, 0.008, [{"web": 1}]),
+        (5, 0.004, [{"web": 1}]),
+    ]
+    assert (later.learning_rate, later.mix) == (0.001, [{"web": 1}])
+
+
+def test_a_longer_wsd_phase_has_the_same_warm_up():
+    short, long = (plans({"schedule": "wsd", "steps": steps})[0] for steps in (500, 50_000))
+    assert short.settings_until(short.forks[0]) == long.settings_until(short.forks[0])
+
+
+def test_a_usable_length_holds_while_rope_stays_the_same():
+    phases = [
+        {"context": 64},
+        {"context": 256, "rope_base": 5e5, "usable_context": 1024},
+        {"context": 128},
+        {"rope_interpolation": 4},
+        {"rope_interpolation": 1},
+    ]
+    planned = plans(*(phase | {"name": str(n)} for n, phase in enumerate(phases)))
+    assert [plan.usable_context for plan in planned] == [64, 1024, 1024, 128, 128]
+    assert [plan.rope_scaling for plan in planned[2:]] == [
+        None,
+        {"rope_type": "linear", "factor": 4},
+        None,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("phase", "message"),
+    [
+        ({"steps": 4, "changes": [{"step": 5, "learning_rate": 1}]}, "changes goes up to 5"),
+        ({"decay_steps": 2}, 'goes with schedule = "wsd"'),
+        ({"usable_context": 100}, "below the context"),
+    ],
+)
+def test_values_that_do_not_go_together_are_refused(phase, message):
+    with pytest.raises(QuartzError, match=message):
+        plans(phase)
+
+
+def test_conversations_wait_for_the_phase_that_names_them_and_get_one_pass():
+    supplies = {
+        "en": Supply([10**6, 0, 0, 0, 0]),
+        "talk": Supply([0] * 5, np.array([65, 9999] * 640)),
+    }
+
+    def planned(*phases):
+        training = Training(phases=list(phases))
+        model = first_shape(training.model, {"size": 8000})
+        return plan_phases(training, {name: name for name in supplies}, supplies, model)
+
+    base, chat = planned({}, {"name": "chat", "mix": {"talk": 1}})
+    assert (base.source_shares, base.chat, chat.chat, chat.steps) == ({"en": 1}, False, True, 5)
+    assert planned({})[0].source_shares.keys() == {"en", "talk"}

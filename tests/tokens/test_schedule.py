@@ -1,5 +1,6 @@
 import random
 from collections import Counter, defaultdict
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from smokyquartz.tokens.shards import (
     TOKENS_FILE,
     Piece,
     TokenShard,
+    TokenWriter,
     read_pieces,
     token_type,
     write_offsets,
@@ -94,6 +96,7 @@ def test_streams_go_on_across_phases_and_visits_invert_batches(tmp_path_factory,
         {"name": "one", "context": 50, "batch_tokens": 150, "steps": rng.randint(1, 30)},
         {"name": "two", "context": 128, "steps": 20, "mix": {"a": 1, "b": rng.randint(0, 2)}},
     ]
+    phases[1]["changes"] = [{"step": rng.randint(2, 20), "mix": {"a": 1, "b": 3}}]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(streams, "POOL_SHARDS", 2)
         schedule = schedule_of(shards, phases, seed=seed)
@@ -111,10 +114,60 @@ def test_streams_go_on_across_phases_and_visits_invert_batches(tmp_path_factory,
                 for document, length in enumerate(np.diff(shard.offsets())):
                     visits = seen[shard, document]
                     assert list(schedule.visits(source, shard, document)) == visits
+                    low, high = sorted(rng.sample(range(length + 1), 2))
+                    some = [visit for visit in visits if visit[2] < high and visit[3] > low]
+                    assert list(schedule.visits(source, shard, document, low, high)) == some
+                    early = [v[3] for v in visits if v[0] == "one" or v[1] <= 3]
+                    assert schedule.seen(source, shard, "two", 3)[document] == max([0, *early])
                     starts, ends = [v[2] for v in visits], [v[3] % length for v in visits]
                     assert starts == [0, *ends][:-1]  # each goes on where the last one stopped
                     rounds[length >= 512].append(starts.count(0))
             assert all(max(counts) - min(counts) <= 1 for counts in rounds.values())
+
+
+def test_a_new_rate_changes_no_batch_and_a_new_mix_only_later_ones(tmp_path):
+    shards = {name: [write_shard(tmp_path, n, [7] * 50)] for n, name in enumerate("ab")}
+    phase = {"context": 8, "batch_tokens": 24, "steps": 9, "mix": {"a": 2, "b": 3}}
+
+    def batches(*changes):
+        schedule = schedule_of(shards, [phase | {"changes": list(changes)}])
+        return [schedule.pieces("base", step) for step in range(1, 10)]
+
+    assert batches({"step": 4, "learning_rate": 1e-5}) == batches()
+    changed = batches({"step": 4, "mix": {"b": 1}})
+    assert changed[:3] == batches()[:3]
+    assert {piece.shard.number for batch in changed[3:] for piece in batch} == {1}
+
+
+def test_conversations_are_packed_whole_beside_text_and_found_again(tmp_path):
+    lengths = [2, 5, 9, 17, 18, 1, *[4] * 9]  # 17 just fits, and 1 stands for a refused one
+    with ExitStack() as files:
+        writer = TokenWriter(tmp_path / "train", "<i4", END, files)
+        for number, length in enumerate(lengths):
+            learnt = np.arange(length) >= max(length // 2, 1)
+            writer.add_conversation(100 * number + np.arange(length), learnt)
+        writer.add(np.arange(5000, 5040), np.array([0, 40]))
+        facts = writer.finish()
+    shard = TokenShard(0, tmp_path / "train", "<i4", (*facts["streams"],), sum(lengths))
+    assert facts["conversation_tokens"] == shard.conversations
+    schedule = schedule_of({"a": [shard]}, [{"context": 16, "batch_tokens": 32, "steps": 20}])
+    seen = defaultdict(list)
+    for step in range(1, 21):
+        for row in schedule.rows("base", step):
+            assert sum(piece.length for piece in row) <= 16
+            for p in row:
+                seen[p.document].append(("base", step, p.start, p.start + p.length))
+        counts = schedule.seen("a", shard, "base", step)[:-1].tolist()
+        assert counts == [length * bool(seen[n]) for n, length in enumerate(lengths)]
+    assert [n for n in range(len(lengths)) if not seen[n]] == [4, 5]
+    for document, visits in seen.items():
+        assert list(schedule.visits("a", shard, document)) == visits
+    rounds = [len(seen[n]) for n in range(len(lengths)) if seen[n]]
+    assert max(rounds) - min(rounds) <= 1 < min(rounds)
+    assert {visit[2:] for visit in seen[1]} == {(1, 5)}
+    packed = read_pieces([shard.documents()[1]], END)
+    assert packed.inputs.tolist() == [100, 101, 102, 103]
+    assert packed.targets.tolist() == [-1, 102, 103, 104]
 
 
 def test_the_seed_and_the_epoch_change_the_order(tmp_path):

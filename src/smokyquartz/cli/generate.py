@@ -5,20 +5,17 @@ from typing import Annotated
 import typer
 
 import smokyquartz
+from smokyquartz.cli.sampling_options import MaxTokens, Model, Seed, Temperature, TopP
 from smokyquartz.cli.shell import AsJson, print_json
 
 
 def generate(
-    model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A run, a Llama folder or a Hub name.")
-    ],
+    model: Model,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text to continue.")],
-    max_tokens: Annotated[int, typer.Option(metavar="N", help="Stop after this many.")] = 100,
-    temperature: Annotated[float, typer.Option(metavar="T", help="0 is greedy.")] = 0.8,
-    top_p: Annotated[
-        float, typer.Option(metavar="P", help="Draw from the likeliest tokens up to this chance.")
-    ] = 0.95,
-    seed: Annotated[int, typer.Option(metavar="N", help="Another seed, another sample.")] = 0,
+    max_tokens: MaxTokens = 100,
+    temperature: Temperature = 0.8,
+    top_p: TopP = 0.95,
+    seed: Seed = 0,
     as_json: AsJson = False,
 ) -> None:
     """Continue a prompt. A run speaks with the model of its last finished phase.

@@ -56,7 +56,9 @@ class Dialogue:
 
 def is_message(value: Any) -> bool:
     keys = value.keys() if isinstance(value, dict) else set()
-    return {"role", "content"} <= keys or {"role", "tool_calls"} <= keys or {"from", "value"} <= keys
+    return (
+        {"role", "content"} <= keys or {"role", "tool_calls"} <= keys or {"from", "value"} <= keys
+    )
 
 
 def _with_preamble(system: str, tools: Any, turns: list[Turn]) -> list[Turn]:
@@ -95,8 +97,8 @@ def _alpaca(history: Any, instruction: Any, given: Any, output: Any) -> Iterator
         yield _turn("assistant", _text(answered))
 
 
-def _guanaco(*texts: Any) -> Iterator[Turn]:
-    _, *parts = _GUANACO_HEADING.split("".join(map(_text, texts)))
+def _guanaco(so_far: Any, reply: Any) -> Iterator[Turn]:
+    _, *parts = _GUANACO_HEADING.split(f"{_text(so_far).rstrip()} {_text(reply)}")
     for speaker, content in zip(parts[::2], parts[1::2], strict=True):
         yield _turn(_ROLES[speaker.lower()], content)
 

@@ -138,7 +138,9 @@ def _bind(name: str, layout: Json, keys: Keys, meta_keys: Keys, titled: bool) ->
             conditions.append((path, re.compile(pattern.encode()) if pattern else None))
     urls = [resolve(url, keys) for url in ([layout["url"]] if "url" in layout else _USUAL_URLS)]
     form, *fields = layout.get("turns", [None])
-    text = Dialogue(form, fields, keys) if form else Template(layout.get("text", "text"), keys, titled)
+    text = (
+        Dialogue(form, fields, keys) if form else Template(layout.get("text", "text"), keys, titled)
+    )
     return Reading(
         name,
         layout.get("kind"),

@@ -102,8 +102,11 @@ class ChatTemplate:
 
     @cached_property
     def end(self) -> int:
-        """The marker that closes a reply."""
-        ids, learnt = self.lesson([Turn("user", "a"), Turn("assistant", "b", True)])
+        """The marker that closes a reply; the end of text, if the template shows none."""
+        try:
+            ids, learnt = self.lesson([Turn("user", "a"), Turn("assistant", "b", True)])
+        except QuartzError:
+            return self._tokenizer.end
         return ids[int(np.flatnonzero(learnt)[-1])]
 
     def _defuse(self, content: str) -> str:

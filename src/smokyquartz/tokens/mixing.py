@@ -49,7 +49,7 @@ def source_shares(
     """`natural` has each source's size, which decides what `mix` and `within` leave open."""
     names = {name for name, weight in mix.items() if weight} if mix else set(groups.values())
     # A name that is no group's is a source's, which then stands alone.
-    members = {name: [s for s in natural if groups[s] == name] or [name] for name in names}
+    members = {name: [s for s in sorted(groups) if groups[s] == name] or [name] for name in names}
     # In the order of their sources, so that renaming a group changes no batch.
     order = sorted(members, key=lambda name: members[name])
     inside = {name: _divide(phase, members[name], within, natural) for name in order}

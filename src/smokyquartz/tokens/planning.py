@@ -10,10 +10,10 @@ from smokyquartz.store.files import Json
 from smokyquartz.tokens.mixing import Mix, Supply, source_shares
 from smokyquartz.tokens.phases import Leg, PhasePlan
 
-_OPTIMIZER: Optimizer = "adamw"
 _SCHEDULE: RateSchedule = "cosine"
+_ADAMW_WARMUP = 100  # steps, without which a short run ends clearly worse
 _LONG_WEIGHT = 4.0
-_DECAY_SHARE = 0.2
+_DECAY_SHARE = 0.5
 
 
 class Model(Protocol):
@@ -42,8 +42,9 @@ def plan_phases(
 ) -> list[PhasePlan]:
     """`groups` and `supplies` give each source's group and size."""
     plans: list[PhasePlan] = []
-    groups = dict(sorted(groups.items()))
     positions = _Positions(model.rope_base, model.rope_scaling, model.context)
+    # Published models were trained with AdamW, and Muon has not been shown to adapt them better.
+    usual_optimizer: Optimizer = "adamw" if model.context else "muon"
     said: list[Changeable] = []  # the phases and changes so far
     for number, phase in enumerate(training.phases):
         key, (context, batch_tokens) = f"phases[{number}]", training.window(number)
@@ -51,7 +52,7 @@ def plan_phases(
         long_weight = phase.long_weight or (_LONG_WEIGHT if lengthens else 1.0)
         natural = {s: sum(supplies[s].weights(context, long_weight)) for s in groups}
         usual_groups = _less_later_chat(groups, supplies, training.phases[number + 1 :])
-        optimizer = _last("optimizer", training.phases[: number + 1]) or _OPTIMIZER
+        optimizer = _last("optimizer", training.phases[: number + 1]) or usual_optimizer
         schedule = _last("schedule", training.phases[: number + 1]) or _SCHEDULE
 
         # A trained model is being adapted, and should not be shaken as hard.
@@ -69,7 +70,7 @@ def plan_phases(
 
         tokens = phase.tokens or _usual_tokens(legs[0].mix, supplies, context, model, bool(plans))
         steps = phase.steps or max(-(-tokens // batch_tokens), 1)
-        warmup, decay = _ramps(key, phase, schedule, steps, model.hidden)
+        warmup, decay = _ramps(key, phase, optimizer, schedule, steps, model.hidden)
         positions = _positions(key, phase, context, positions)
         drawn_on = {source for leg in legs for group in leg.mix for source in group}
         plans.append(
@@ -121,16 +122,17 @@ def _usual_tokens(
 
 
 def _ramps(
-    key: str, phase: Phase, schedule: RateSchedule, steps: int, hidden: int
+    key: str, phase: Phase, optimizer: Optimizer, schedule: RateSchedule, steps: int, hidden: int
 ) -> tuple[int, int | None]:
     """The steps of the warm-up and of the decay."""
+    least = _ADAMW_WARMUP if optimizer == "adamw" else 0
     if schedule == "cosine":
         if phase.decay_steps:
             raise QuartzError(f'{key}.decay_steps goes with schedule = "wsd". Set that too.')
-        usual, decay = min(-(-steps // 20), 2000), None
+        usual, decay = max(min(-(-steps // 20), 2000), min(least, steps // 4)), None
     else:
         # By the width and not the length, so that a longer phase has the same first steps.
-        usual = min(hidden // 16, steps // 4)
+        usual = min(max(hidden // 16, least), steps // 4)
         decay = phase.decay_steps or max(round(steps * _DECAY_SHARE), 1)
     warmup = usual if phase.warmup_steps is None else phase.warmup_steps
     latest = phase.changes[-1].step if phase.changes else 0

@@ -100,6 +100,10 @@ class Schedule:
             raise QuartzError(f"The phase '{phase}' has the steps 1 to {plan.steps}.")
         return next(s for s in self._stretches if s.plan is plan and step in s.steps)
 
+    def _cursors(self, phase: str, step: int) -> Counter[_StreamName]:
+        stretch = self._stretch(phase, step)
+        return stretch.cursors((step - stretch.steps.start + 1) * stretch.plan.rows_per_step)
+
     def rows(self, phase: str, step: int, rows: slice = slice(None)) -> list[list[Piece]]:
         """A step's rows, or some of them. One of conversations may be shorter than the context."""
         stretch = self._stretch(phase, step)
@@ -115,11 +119,10 @@ class Schedule:
         """A step's batch, or some of its `rows`, in order. Steps count from 1 in each phase."""
         return [piece for row in self.rows(phase, step, rows) for piece in row]
 
-    def tokens(self, phase: str) -> dict[str, int]:
-        """How many tokens the phase takes from each source, with each row counted as full."""
+    def tokens(self, phase: str, step: int | None = None) -> dict[str, int]:
+        """By source, what the phase takes up to that step or its end. Each row counts as full."""
         plan = self.plan(phase)
-        own = [stretch for stretch in self._stretches if stretch.plan is plan]
-        taken = own[-1].after - own[0].before
+        taken = self._cursors(phase, step or plan.steps) - self._stretch(phase, 1).before
         return {
             source: sum(count for name, count in taken.items() if name.source == source)
             for source in plan.source_shares
@@ -156,10 +159,9 @@ class Schedule:
 
     def seen(self, source: str, shard: TokenShard, phase: str, step: int) -> Numbers:
         """For each document of a shard, how many of its first tokens had been in a batch."""
-        stretch, offsets = self._stretch(phase, step), shard.offsets()
-        rows = (step - stretch.steps.start + 1) * stretch.plan.rows_per_step
-        lengths, seen = np.diff(offsets), np.zeros(len(offsets) - 1, np.int64)
-        for name, cursor in stretch.cursors(rows).items():
+        lengths = np.diff(shard.offsets())
+        seen = np.zeros_like(lengths)
+        for name, cursor in self._cursors(phase, step).items():
             if name.source == source and (*shard.streams, shard.conversations)[name.number]:
                 documents, positions = self._stream(name).places(shard, 0)
                 reached = cursor - positions

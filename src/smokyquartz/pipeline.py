@@ -38,6 +38,7 @@ PUBLIC = {
     "corpus": ["dedup"],
     "removed": ["clean", "dedup"],
     "audit": ["clean", "dedup"],
+    "quality": ["clean"],
     "tokenizer": ["tokenizer"],
 }
 

@@ -13,6 +13,7 @@ from smokyquartz.errors import QuartzError, suggestion
 from smokyquartz.recipe.cleaning import SourceCleaning
 from smokyquartz.recipe.dedup import Dedup, SourceDedup, Validation
 from smokyquartz.recipe.evaluate import Evaluate
+from smokyquartz.recipe.quality import Quality
 from smokyquartz.recipe.reading import SourceReading
 from smokyquartz.recipe.table import Name
 from smokyquartz.recipe.tokenizer import TokenizerSettings
@@ -26,6 +27,7 @@ class Source(SourceReading, SourceCleaning, SourceDedup):
 
 class Recipe(Training):
     sources: Annotated[dict[Name, Source], Field(min_length=1)]
+    quality: Quality | None = None
     dedup: Dedup = Dedup()
     validation: Validation = Validation()
     tokenizer: TokenizerSettings = TokenizerSettings()

@@ -41,6 +41,7 @@ class Span:
     end: int
     units: int
     count: int  # of occurrences, exact or folded
+    exact_count: int | None  # None if there were too many to compare
     documents: list[Hit]  # the best first
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from smokyquartz.store.files import Json, describe, digest_json, intact, read_json, write_json
 from smokyquartz.store.spec import Spec
 
-_MANIFEST = "manifest.json"
+MANIFEST = "manifest.json"
 
 
 class Output(NamedTuple):
@@ -33,8 +33,7 @@ class Entry:
 
     @property
     def address(self) -> str:
-        """Its place in the store, which stays the same when the run is moved."""
-        return f"{self.spec.name}/{self.spec.key}"
+        return self.spec.address
 
     def digest(self, prefix: str = "") -> str:
         """Of the content of its files under `prefix`, its parts' included."""
@@ -63,18 +62,19 @@ class Store:
     """A run's `store/` folder."""
 
     root: Path
+    scratch_name: str = "scratch"
 
     @property
     def scratch(self) -> Path:
         """Unfinished work. Every worker can reach it, and each build starts by emptying it."""
-        return self.root / "scratch"
+        return self.root / self.scratch_name
 
     def folder(self, spec: Spec) -> Path:
-        return self.root / spec.name / spec.key
+        return self.root / spec.address
 
     def find(self, spec: Spec) -> Entry | None:
         """The entry for `spec`, if it and all its parts are there and undamaged."""
-        return self.open(f"{spec.name}/{spec.key}")
+        return self.open(spec.address)
 
     def all_named(self, name: str) -> list[Entry]:
         """Every undamaged entry whose spec has this name."""
@@ -87,7 +87,7 @@ class Store:
     def open(self, address: str) -> Entry | None:
         folder = self.root / address
         try:
-            manifest = read_json(folder / _MANIFEST)
+            manifest = read_json(folder / MANIFEST)
             whole = all(intact(folder / name, file) for name, file in manifest["files"].items())
         except (FileNotFoundError, ValueError):
             return None
@@ -111,7 +111,7 @@ class Store:
                 "facts": facts,
                 "parts": [part.address for part in parts],
             }
-            write_json(unfinished / _MANIFEST, manifest)
+            write_json(unfinished / MANIFEST, manifest)
             folder = self.folder(spec)
             folder.parent.mkdir(parents=True, exist_ok=True)
             shutil.rmtree(folder, ignore_errors=True)  # a damaged forerunner

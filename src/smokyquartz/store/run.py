@@ -16,7 +16,7 @@ from smokyquartz.store.public import replace_folder, up_to_date
 from smokyquartz.store.spec import Spec
 
 FORMAT = 1
-PUBLIC_FOLDERS = ("corpus", "removed", "audit", "quality", "tokenizer", "models")
+PUBLIC_FOLDERS = ("corpus", "removed", "audit", "quality", "tokenizer", "models", "evaluation")
 _RECORD = "run.json"
 
 
@@ -60,15 +60,23 @@ class Run:
         return self._record[name]
 
     @property
+    def notes(self) -> Json:
+        """The whole record."""
+        return self._record
+
+    @property
     def last_phases(self) -> dict[str, str]:
         """The names and keys of the phases in the last training that was started."""
         trainings = self._record["trainings"]
         return dict(trainings[-1]["phases"]) if trainings else {}
 
-    def entry(self, stage: str) -> Entry:
-        """The stage's present output, for commands that read a finished run."""
+    def must_exist(self) -> None:
         if not is_run(self.folder):
             raise QuartzError(f"{self.folder} is not a run. Give the --out folder of a build.")
+
+    def entry(self, stage: str) -> Entry:
+        """The stage's present output, for commands that read a finished run."""
+        self.must_exist()
         spec = self.last_spec(stage)
         current = stage in self._record["current"]
         if spec and current and (entry := self.store.find(spec)):
@@ -108,6 +116,18 @@ class Run:
             finally:
                 shutil.rmtree(self.store.scratch, ignore_errors=True)
 
+    @contextmanager
+    def beside_builds(self) -> Iterator[Store]:
+        """The store, for adding entries that no build depends on. Such writers take turns."""
+        store = Store(self.store.root, "side-scratch")
+        with (store.root / "side-lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            store.scratch.mkdir(exist_ok=True)
+            try:
+                yield store
+            finally:
+                shutil.rmtree(store.scratch, ignore_errors=True)
+
     def _refuse_foreign_folder(self) -> None:
         if is_run(self.folder):
             return
@@ -131,6 +151,12 @@ class Run:
         """Make these the run's outputs. Other stages are out of date, but their specs stay."""
         specs = {entry.spec.name: entry.spec.to_json() for entry in entries}
         self.take_note(stages=self._record["stages"] | specs, current=list(specs))
+        (self.folder / _RECORD).touch()
+
+    @property
+    def recorded_at(self) -> int:
+        """In nanoseconds. A newer entry may be the work of a build that has not finished."""
+        return (self.folder / _RECORD).stat().st_mtime_ns
 
     def open_live(self, name: str) -> TextIO:
         """A public file to watch while its stage runs. Publishing that folder replaces it."""

@@ -22,6 +22,11 @@ class Spec:
     def key(self) -> str:
         return digest_json(self.to_json())[:24]
 
+    @property
+    def address(self) -> str:
+        """Its output's place in the store, which stays the same when the run is moved."""
+        return f"{self.name}/{self.key}"
+
     def to_json(self) -> Json:
         return {
             "name": self.name,

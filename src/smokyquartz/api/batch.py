@@ -1,0 +1,16 @@
+"""Read one step's batch."""
+
+from os import PathLike
+
+from smokyquartz.lineage.results import Batch
+from smokyquartz.lineage.trail import Trail
+
+
+def batch(
+    run: str | PathLike[str], *, step: int, phase: str | None = None, model: str | None = None
+) -> Batch:
+    """What a step of a phase (the first, by default) takes from each document, as text.
+
+    `model` is the key of a model in the store.
+    """
+    return Trail(run, model).batch(phase, step)

@@ -1,0 +1,190 @@
+"""Find phrases in one segment.
+
+`limits` gives the byte up to which each document counts: its end, or as far as a model has read.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from smokyquartz.index.prefetch import prefetch
+from smokyquartz.index.segment import BORDER, Segment
+from smokyquartz.text.characters import character_table
+from smokyquartz.text.kernel import Bytes, Offsets, Words, kernel, step
+from smokyquartz.text.units import read_unit
+
+_NO_UNIT = 1  # an id that no text has
+
+
+class Phrases(NamedTuple):
+    """Phrase `i` is `ids[starts[i]:ends[i]]`, which is not empty."""
+
+    ids: Words
+    starts: Offsets
+    ends: Offsets
+
+
+class Examined(NamedTuple):
+    """Occurrences of one phrase."""
+
+    starts: Offsets  # the byte of the first unit
+    ends: Offsets  # the byte after the last
+    documents: Offsets
+    exact: NDArray[np.bool_]
+
+
+def searchable(ids: Words) -> Words:
+    """A text's ids, such that none matches the border between two documents."""
+    return np.where(ids == ord(BORDER), np.uint32(_NO_UNIT), ids)
+
+
+def buckets(segment: Segment, ids: Words) -> tuple[Offsets, Offsets]:
+    """For each unit, the stretch of `suffixes` that begin with it."""
+    places = np.searchsorted(segment.units, ids)
+    is_there = segment.units.take(places, mode="clip") == ids
+    lows, highs = segment.firsts[np.array([places, places + is_there])].astype(np.int64)
+    return lows, highs
+
+
+def longest_openings(
+    segment: Segment, phrases: Phrases, lows: Offsets, highs: Offsets, limits: Offsets
+) -> Offsets:
+    """How many of each phrase's first units occur together, given the `buckets` of the first."""
+    arrays = segment.text, segment.suffixes, character_table(), *phrases
+    places, lengths = lows.copy(), np.zeros_like(lows)
+    _bisect(*arrays, places, highs.copy(), False)
+    _longest(*arrays, lows, places, highs, segment.starts, limits, lengths)
+    return lengths
+
+
+def occurrences(segment: Segment, phrases: Phrases) -> list[Words]:
+    """The bytes at which each phrase starts. Nothing is copied, so counting them is free."""
+    lows, highs = buckets(segment, phrases.ids[phrases.starts])
+    arrays = segment.text, segment.suffixes, character_table(), *phrases
+    _bisect(*arrays, lows, highs.copy(), False)
+    beyond = lows.copy()
+    _bisect(*arrays, beyond, highs, True)
+    return [segment.suffixes[a:b] for a, b in zip(lows.tolist(), beyond.tolist(), strict=True)]
+
+
+def examine(segment: Segment, places: Words, ids: Words, spelling: bytes, lead: int) -> Examined:
+    """The phrase is spelt so, with `lead` bytes before its first unit."""
+    starts = places.astype(np.int64)
+    found = Examined(starts, starts.copy(), starts.copy(), np.empty(len(starts), bool))
+    wanted = np.frombuffer(spelling, np.uint8)
+    _examine(segment.text, segment.starts, character_table(), ids, wanted, lead, *found)
+    return found
+
+
+@step
+def _compare(
+    text: Bytes, at: int, limit: int, table: Words, ids: Words, start: int, end: int
+) -> tuple[int, int, int]:
+    """How many units agree; the byte after the last one read; and the text's order, -1 to 1."""
+    next_id = start
+    while next_id < end:
+        if at >= limit:
+            return next_id - start, limit + 1, -1
+        unit, length, at = read_unit(text, at, len(text), table)
+        if length:
+            if at > limit or unit != ids[next_id]:
+                return next_id - start, at, 1 if unit > ids[next_id] else -1
+            next_id += 1
+    return end - start, at, 0
+
+
+@kernel
+def _bisect(
+    text: Bytes,
+    suffixes: Words,
+    table: Words,
+    ids: Words,
+    starts: Offsets,
+    ends: Offsets,
+    lows: Offsets,
+    highs: Offsets,
+    beyond: bool,
+) -> None:
+    """Move each low to the first suffix that is not before its phrase, or that is `beyond` it.
+
+    All searches take each step together, so that their waits for memory overlap.
+    """
+    going = True
+    while going:
+        going = False
+        for i in range(len(lows)):
+            if lows[i] < highs[i]:
+                prefetch(text, suffixes[(lows[i] + highs[i]) >> 1])
+        for i in range(len(lows)):
+            if lows[i] < highs[i]:
+                middle = (lows[i] + highs[i]) >> 1
+                at = int(np.int64(suffixes[middle]))
+                if _compare(text, at, len(text), table, ids, starts[i], ends[i])[2] < beyond:
+                    lows[i] = middle + 1
+                else:
+                    highs[i] = middle
+                prefetch(suffixes, (lows[i] + highs[i]) >> 1)
+                going = True
+
+
+@kernel
+def _longest(
+    text: Bytes,
+    suffixes: Words,
+    table: Words,
+    ids: Words,
+    starts: Offsets,
+    ends: Offsets,
+    lows: Offsets,
+    places: Offsets,
+    highs: Offsets,
+    borders: Offsets,
+    limits: Offsets,
+    lengths: Offsets,
+) -> None:
+    """The best match is next to the phrase's place, on either side, unless a limit cuts it."""
+    for i in range(len(places)):
+        for way in range(-1, 2, 2):
+            place = places[i] + min(way, 0)
+            while lows[i] <= place < highs[i]:
+                at = int(np.int64(suffixes[place]))
+                limit = limits[_holding(borders, at)]
+                length, after, _ = _compare(text, at, limit, table, ids, starts[i], ends[i])
+                lengths[i] = max(lengths[i], length)
+                if after <= limit:
+                    break
+                place += way
+
+
+@kernel
+def _examine(
+    text: Bytes,
+    borders: Offsets,
+    table: Words,
+    ids: Words,
+    spelling: Bytes,
+    lead: int,
+    starts: Offsets,
+    ends: Offsets,
+    documents: Offsets,
+    exact: NDArray[np.bool_],
+) -> None:
+    for i in range(len(starts)):
+        prefetch(text, starts[min(i + 8, len(starts) - 1)])
+        ends[i] = _compare(text, starts[i], len(text), table, ids, 0, len(ids))[1]
+        documents[i] = _holding(borders, starts[i])
+        first, same = starts[i] - lead, 0
+        if 0 <= first <= len(text) - len(spelling):
+            while same < len(spelling) and text[first + same] == spelling[same]:
+                same += 1
+        exact[i] = same == len(spelling)
+
+
+@step
+def _holding(starts: Offsets, at: int) -> int:
+    low, count = 0, len(starts)
+    while count > 1:
+        low += (starts[low + count // 2] <= at) * (count // 2)
+        count -= count // 2
+    return low

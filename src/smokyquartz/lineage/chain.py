@@ -1,0 +1,116 @@
+"""Check a model's chain, in the order in which it was made, up to the first difference."""
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from smokyquartz.dedup.inputs import CLEANED_TEXT, text_digest
+from smokyquartz.index.stage import index_spec
+from smokyquartz.lineage.digests import (
+    DifferenceError,
+    compare,
+    public_files,
+    raw_files,
+    stored_files,
+)
+from smokyquartz.lineage.exposure import Exposure
+from smokyquartz.lineage.origin import Origin
+from smokyquartz.store.run import Run
+from smokyquartz.tokens.encode import encode_stage
+from smokyquartz.tokens.shards import batch_digest, read_pieces
+from smokyquartz.training.history import checkpoints_name, model_name
+from smokyquartz.workers import Workers, report_share
+
+_TASK_TOKENS = 2**27  # a few seconds' work
+
+
+@dataclass
+class Verification:
+    ok: bool = True
+    difference: str | None = None  # the first that was found
+    stages: list[str] = field(default_factory=list)
+    raw_files: int = 0  # these three count what was found to be right
+    stored_files: int = 0
+    steps: int = 0
+    unchecked: list[str] = field(default_factory=list)  # raw files that are remote or have moved
+
+
+def check_chain(origin: Origin, workers: int | None) -> Verification:
+    result, run = Verification(stages=list(origin.specs)), origin.run
+    raw, result.unchecked = raw_files(origin)
+    try:
+        result.raw_files = compare(raw, "raw files")
+        stored = [file for address in _addresses(origin) for file in stored_files(run, address)]
+        public = [] if origin.model else public_files(run)
+        result.stored_files = compare([*stored, *public], "stored files")
+        exposure = Exposure(origin) if "encode" in origin.specs else None
+        for stage, name, digest in _links(origin, exposure):
+            if origin.specs[stage].inputs.get(name) != digest:
+                raise DifferenceError(f"The stage '{stage}' was made from other than {name} here.")
+        if exposure:
+            result.steps = _check_batches(origin, exposure, workers)
+    except DifferenceError as error:
+        result.ok, result.difference = False, str(error)
+    return result
+
+
+def _addresses(origin: Origin) -> Iterator[str]:
+    """Of each stage's entry, with the checkpoints and models after the data that made them."""
+    store, trainings = origin.run.store, origin.run.note("trainings")
+    for name, spec in origin.specs.items():
+        if not (name == "train" and origin.model):  # that training may never have finished
+            yield spec.address
+        if name == "encode" and trainings:
+            training = trainings[origin.model.training if origin.model else -1]
+            for key in (key for keys in training.get("keys", {}).values() for key in keys):
+                for kind in (checkpoints_name(key), model_name(key)):
+                    yield from (f"{kind}/{f.name}" for f in sorted((store.root / kind).glob("*")))
+
+
+def _links(origin: Origin, exposure: Exposure | None) -> Iterator[tuple[str, str, str]]:
+    """A stage, the name of one of its inputs, and the digest that this has now."""
+    wanted: dict[str, dict[str, str]] = {}
+    if "dedup" in origin.specs:
+        corpus = origin.entry("dedup")
+        wanted["dedup"] = {CLEANED_TEXT: text_digest(origin.entry("clean"))}
+        if "index" in origin.specs and origin.specs["index"].inputs:
+            wanted["index"] = index_spec(corpus).inputs
+        if exposure:
+            wanted["encode"] = encode_stage(corpus, exposure.course.tokenizer).spec.inputs
+            wanted["train"] = exposure.course.spec().inputs
+    for stage in origin.specs:
+        yield from ((stage, name, digest) for name, digest in wanted.get(stage, {}).items())
+
+
+def _check_batches(origin: Origin, exposure: Exposure, count: int | None) -> int:
+    tasks, sizes = [], []
+    for plan in map(exposure.course.schedule.plan, exposure.phases):
+        steps = range(1, exposure.trained_steps(plan.name) + 1)
+        stride = max(_TASK_TOKENS // plan.batch_tokens, 1)
+        for start in range(0, len(steps), stride):
+            tasks.append((plan.name, steps[start : start + stride]))
+            sizes.append(2 * plan.batch_tokens * len(tasks[-1][1]))
+    check = partial(
+        _first_wrong_batch, origin.run.folder, origin.model.key if origin.model else None
+    )
+    with tempfile.TemporaryDirectory() as scratch, Workers(count, Path(scratch)) as workers:
+        if wrong := next(filter(None, workers.map(check, tasks, sizes, "batches")), None):
+            raise DifferenceError(wrong)
+    return sum(len(steps) for _, steps in tasks)
+
+
+def _first_wrong_batch(run: Path, model: str | None, task: tuple[str, range]) -> str | None:
+    (phase, steps), exposure = task, Exposure(Origin(Run(run), model))
+    schedule, begin = exposure.course.schedule, exposure.course.tokenizer.facts["begin"]
+    for done, step in enumerate(steps):
+        given = batch_digest([read_pieces(schedule.pieces(phase, step), begin)])
+        if (recorded := (exposure.metrics(phase, step) or {}).get("batch_digest")) != given:
+            return (
+                f"Step {step} of '{phase}' trained on the batch {recorded}, "
+                f"and the data gives {given}."
+            )
+        if done % 64 == 0:
+            report_share(done / len(steps))
+    return None

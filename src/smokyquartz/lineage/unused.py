@@ -1,0 +1,60 @@
+"""Which entries of a store nothing uses. Each is kept unless it is shown to be of no use.
+
+So a new stage, or a new note in `run.json`, needs no change here to be safe.
+"""
+
+from collections.abc import Iterator
+
+from smokyquartz.index.stage import index_spec
+from smokyquartz.store.entries import MANIFEST
+from smokyquartz.store.files import read_json
+from smokyquartz.store.run import Run
+from smokyquartz.store.spec import Spec
+
+# All that is ever deleted: what a build makes again from the raw files, byte for byte. Weights,
+# checkpoints and scores are not among them.
+_REMAKEABLE = {"scorer", "clean", "dedup", "tokenizer", "encode", "index", "report"}
+_SPEC_KEYS = Spec("", 0).to_json().keys()
+
+
+def unused_entries(run: Run) -> list[str]:
+    """Their addresses."""
+    root = run.store.root
+    kinds = [kind for kind in root.iterdir() if _stage(kind.name) in _REMAKEABLE]
+    # What is newer than the record may be the work of a build that was stopped.
+    doubtful = {
+        f"{kind.name}/{manifest.parent.name}"
+        for kind in kinds
+        for manifest in kind.glob(f"*/{MANIFEST}")
+        if manifest.stat().st_mtime_ns <= run.recorded_at
+    }
+    stored = {file.parent.relative_to(root).as_posix() for file in root.rglob(MANIFEST)}
+    waiting, used = [*(stored - doubtful), *_mentioned(run.notes)], set[str]()
+    while waiting:
+        if (address := waiting.pop()) in used:
+            continue
+        used.add(address)
+        try:
+            waiting += read_json(root / address / MANIFEST)["parts"]
+        except (OSError, ValueError, KeyError):
+            # Which parts it had is lost with its manifest, and so any may be one of them.
+            waiting += [other for other in doubtful if _stage(other) == _stage(address)]
+        if address.startswith("dedup/") and (corpus := run.store.open(address)):
+            waiting += stored & {index_spec(corpus).address}  # `trace` may have built it
+    return sorted(doubtful - used)
+
+
+def _mentioned(value: object) -> Iterator[str]:
+    """The address of every spec in a JSON value, and every string that may be an address."""
+    if isinstance(value, str) and "/" in value and _stage(value) in _REMAKEABLE:
+        yield value
+    elif isinstance(value, dict) and value.keys() == _SPEC_KEYS:
+        yield Spec(**value).address
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _mentioned(item)
+
+
+def _stage(address: str) -> str:
+    """`dedup-part/KEY` belongs to `dedup`."""
+    return address.partition("/")[0].partition("-")[0]

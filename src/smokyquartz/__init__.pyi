@@ -2,6 +2,8 @@
 
 from .api.batches import Batches as Batches
 from .api.build import build as build
+from .api.chat import Chat as Chat
+from .api.chat import chat as chat
 from .api.clean import clean as clean
 from .api.demo import demo as demo
 from .api.export import export as export

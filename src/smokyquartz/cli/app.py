@@ -6,6 +6,7 @@ import sys
 import typer
 
 from smokyquartz.cli.build import build
+from smokyquartz.cli.chat import chat
 from smokyquartz.cli.clean import clean
 from smokyquartz.cli.demo import demo
 from smokyquartz.cli.export import export
@@ -24,7 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # plain help starts in half the time
 )
-for command in (demo, init, inspect, clean, plan, build, generate, export):
+for command in (demo, init, inspect, clean, plan, build, generate, chat, export):
     app.command()(command)
 app.add_typer(tokenizer, name="tokenizer")
 

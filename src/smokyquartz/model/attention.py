@@ -15,6 +15,7 @@ from smokyquartz.model.llama import Attend
 Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 _LONG = 2048  # tokens, from which a document fills a GPU on its own
+_BLOCK = 256
 _CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
 
 
@@ -31,7 +32,11 @@ def within_documents(lengths: Sequence[int], device: torch.device | None = None)
     """
     # One call for each document does only the work that counts, where a mask would do all of it.
     plain: list[tuple[int, Kernel]] = [(length, _in_full_precision) for length in lengths]
-    fast = _gpu_calls(lengths, device) if device and device.type == "cuda" else plain
+    fast = plain
+    if device and device.type == "cuda":
+        fast = _gpu_calls(lengths, device)
+    elif max(lengths) <= _LONG:
+        fast = [(sum(lengths), partial(_in_blocks, _blocks(lengths)))]
 
     def attend(_: str, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         fits = q.dtype != torch.float32 and q.shape[-1] % 8 == 0 and q.shape[-1] <= 256
@@ -49,6 +54,36 @@ def _in_full_precision(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """On a CPU, torch's attention is faster in fp32 than in bf16."""
     with torch.autocast(q.device.type, enabled=False):
         return attention(q.float(), k.float(), v.float(), None, causal=True).to(q.dtype)
+
+
+def _blocks(lengths: Sequence[int]) -> list[tuple[slice, Tensor]]:
+    """For each block of queries, the keys that it may see and the mask to add to its scores."""
+    firsts = torch.tensor([0, *accumulate(lengths[:-1])]).repeat_interleave(torch.tensor(lengths))
+    places, blocks = torch.arange(len(firsts)), []
+    for first, own in zip(torch.split(firsts, _BLOCK), torch.split(places, _BLOCK), strict=True):
+        seen = slice(int(first[0]) // 32 * 32, int(own[-1]) + 1)  # few sizes, as each is planned
+        visible = (first[:, None] <= places[seen]) & (places[seen] <= own[:, None])
+        blocks.append((seen, torch.where(visible, 0, -torch.inf).bfloat16()))
+    return blocks
+
+
+def _in_blocks(blocks: Sequence[tuple[slice, Tensor]], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """On a CPU, plain bf16 products take half the time of torch's attention on short documents."""
+    q, k, v = (x.transpose(0, 1).contiguous() for x in (q, *_for_each_head(q, k, v)))
+    mixed = [
+        torch.baddbmm(mask, own, k[:, seen].mT, alpha=q.shape[-1] ** -0.5).softmax(-1) @ v[:, seen]
+        for own, (seen, mask) in zip(torch.split(q, _BLOCK, 1), blocks, strict=True)
+    ]
+    return torch.cat([part.transpose(0, 1) for part in mixed])
+
+
+def _for_each_head(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    sharing = q.shape[1] // k.shape[1]
+    return (
+        (k.repeat_interleave(sharing, 1), v.repeat_interleave(sharing, 1))
+        if sharing > 1
+        else (k, v)
+    )
 
 
 def _gpu_calls(lengths: Sequence[int], device: torch.device) -> list[tuple[int, Kernel]]:
@@ -76,8 +111,7 @@ def _one_long(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def _many_short(starts: Tensor, longest: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    if (sharing := q.shape[1] // k.shape[1]) > 1:  # torch 2.11 has no grouped heads here
-        k, v = k.repeat_interleave(sharing, 1), v.repeat_interleave(sharing, 1)
+    k, v = _for_each_head(q, k, v)  # torch 2.11 has no grouped heads here
     mixed = varlen_attn(q, k, v, starts, starts, longest, longest, window_size=(-1, 0))
     assert isinstance(mixed, Tensor)
     return mixed

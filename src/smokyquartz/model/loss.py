@@ -1,34 +1,36 @@
-"""Cross-entropy that never holds more than a slice of the logits. Targets below 0 have no loss."""
+"""Cross-entropy that never holds more than a slice of the logits."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from smokyquartz.model.device import in_working_precision
+from smokyquartz.tokens.shards import NO_LOSS
 
 # On a CPU the slice should stay in the cache. A GPU wants more work in each call.
-_LOGITS_AT_ONCE = {"cpu": 2**21, "cuda": 2**28}
+_LOGITS_AT_ONCE = {"cpu": 2**22, "cuda": 2**28}
+_LEAST_CHANCE = 1e-37  # near the end of the range of fp32 and bf16: a loss of 85
 
 CrossEntropy = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """[T] losses, and their gradient with respect to the [T, vocabulary] logits."""
-    table = logits.log_softmax(-1, dtype=torch.float32)
-    losses = _chosen(table, targets)
-    counted = (targets >= 0)[:, None]
-    if torch.compiler.is_compiling():  # which fuses a comparison, where a scatter is one more pass
+    chosen = torch.arange(len(targets), device=targets.device), targets
+    if torch.compiler.is_compiling():  # all of this becomes one kernel
+        table = logits.log_softmax(-1, dtype=torch.float32)
         is_target = torch.arange(table.shape[1], device=table.device) == targets[:, None]
-        return losses, ((table.exp() - is_target.float()) * counted).to(logits.dtype)
-    table.exp_().scatter_add_(1, targets[:, None].clamp(min=0), -counted.float())
-    return losses, table.to(logits.dtype).mul_(counted)
-
-
-def _chosen(log_probabilities: Tensor, targets: Tensor) -> Tensor:
-    losses = -log_probabilities.gather(1, targets[:, None].clamp(min=0))[:, 0]
-    return losses.where(targets >= 0, 0)
+        return -table[chosen], (table.exp() - is_target.float()).to(logits.dtype)
+    # Otherwise each pass over the table counts, so it stays in the logits' own precision.
+    chances = logits.softmax(-1, dtype=logits.dtype)
+    losses = -chances[chosen].float().clamp(min=_LEAST_CHANCE).log()
+    # The others' sum is exact where bf16 would round the target's chance to 1.
+    chances[chosen] = chances.new_zeros(())
+    chances[chosen] = -chances.sum(-1, dtype=chances.dtype)
+    return losses, chances
 
 
 def _slices(states: Tensor, weight: Tensor) -> list[slice]:
@@ -40,12 +42,13 @@ def _slices(states: Tensor, weight: Tensor) -> list[slice]:
 def token_losses(states: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     """[T] losses in nats, for measuring."""
     states, weight = in_working_precision(states), in_working_precision(weight)
-    return torch.cat(
-        [
-            _chosen((states[part] @ weight.T).log_softmax(-1, dtype=torch.float32), targets[part])
-            for part in _slices(states, weight)
-        ]
-    )
+    losses = [
+        F.cross_entropy(
+            (states[part] @ weight.T).float(), targets[part], reduction="none", ignore_index=NO_LOSS
+        )
+        for part in _slices(states, weight)
+    ]
+    return torch.cat(losses)
 
 
 def summed_loss(
@@ -63,17 +66,18 @@ class _SummedLoss(torch.autograd.Function):
     def forward(
         ctx: Any, states: Tensor, weight: Tensor, targets: Tensor, measure: CrossEntropy
     ) -> Tensor:
-        total = states.new_zeros((), dtype=torch.float32)
+        counted, targets = targets != NO_LOSS, targets.clamp(min=0)
+        losses = torch.empty_like(targets, dtype=torch.float32)
         state_gradient = torch.empty_like(states)
         weight_gradient = torch.zeros_like(weight, dtype=torch.float32)
         states, weight = in_working_precision(states), in_working_precision(weight)
+        states = states * counted[:, None]  # so that the others add nothing to the weight's
         for part in _slices(states, weight):
-            losses, logit_gradient = measure(states[part] @ weight.T, targets[part])
-            total += losses.sum()
+            losses[part], logit_gradient = measure(states[part] @ weight.T, targets[part])
             state_gradient[part] = logit_gradient @ weight
             weight_gradient += logit_gradient.T @ states[part]
-        ctx.save_for_backward(state_gradient, weight_gradient)
-        return total
+        ctx.save_for_backward(state_gradient.mul_(counted[:, None]), weight_gradient)
+        return (losses * counted).sum()
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, Tensor, None, None]:

@@ -1,20 +1,25 @@
-"""Compile a model's arithmetic, where training is long enough to win the time back."""
+"""What makes a step faster on each kind of device, beyond the model's own arithmetic."""
 
 import shutil
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from smokyquartz.model.llama import Llama
 
-# Parameters x tokens.
-_WORTH_COMPILING = {"cpu": 3e13, "cuda": 5e15}
+_WORTH_COMPILING = 5e15  # parameters x tokens: about two minutes on an H100
+_MOST_AT_ONCE = 4  # each holds gradients and activations, and all share Python's lock
+_SMALL_MODEL, _SMALL_ACTIVATIONS = 2**25, 2**23  # parameters; tokens x hidden x layers
 
 
 def speed_up(model: Llama, tokens: int, device: torch.device) -> None:
-    """`tokens` are those that this device is about to train on."""
+    """Compile for a GPU, if the `tokens` that it is about to train on win the time back."""
     work = tokens * sum(weight.numel() for weight in model.parameters())
-    if work >= _WORTH_COMPILING[device.type] and shutil.which("g++"):
+    if device.type == "cuda" and work >= _WORTH_COMPILING and shutil.which("gcc"):  # for Triton
         compile_parts(model)
 
 
@@ -24,3 +29,52 @@ def compile_parts(model: Any) -> None:
         block.before_attention = torch.compile(block.before_attention)
         block.after_attention = torch.compile(block.after_attention)
     model.cross_entropy = torch.compile(model.cross_entropy)
+
+
+def at_once(model: Llama, sizes: Sequence[int]) -> int:
+    """How many micro-batches of these sizes a CPU should work on side by side.
+
+    A small model's operations are too short for threads to share each one: they mostly wait.
+    """
+    shape, threads = model.shape, torch.get_num_threads()
+    activations = max(sizes) * shape.hidden * shape.layers
+    if shape.parameters > _SMALL_MODEL or activations > _SMALL_ACTIVATIONS:
+        return 1
+    even = (n for n in range(_MOST_AT_ONCE, 0, -1) if len(sizes) >= n and threads % n == 0)
+    return next(even)
+
+
+def side_by_side(model: Llama, loss_of: Callable[[int], Tensor], count: int, teams: int) -> Tensor:
+    """Set the gradient of the sum of `count` losses, added in a fixed order. Gives that sum."""
+    weights, threads = list(model.parameters()), torch.get_num_threads()
+
+    def gather(first: int) -> list[Tensor]:
+        if torch.get_num_threads() != threads // teams:
+            torch.set_num_threads(threads // teams)  # for this thread, and any that starts later
+        sums: list[Tensor] = []
+        for number in range(first, count, teams):
+            loss = loss_of(number)
+            _add(sums, [loss.detach(), *torch.autograd.grad(loss, weights)])
+        return sums
+
+    totals: list[Tensor] = []
+    try:
+        for sums in _pool().map(gather, range(teams)):
+            _add(totals, sums)
+    finally:
+        torch.set_num_threads(threads)
+    for weight, gradient in zip(weights, totals[1:], strict=True):
+        weight.grad = gradient
+    return totals[0]
+
+
+def _add(sums: list[Tensor], terms: list[Tensor]) -> None:
+    if sums:
+        torch._foreach_add_(sums, terms)
+    else:
+        sums += terms
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_MOST_AT_ONCE)

@@ -9,6 +9,7 @@ from smokyquartz import progress
 from smokyquartz.cleaning.stage import clean_stage
 from smokyquartz.dedup.stage import dedup_stage
 from smokyquartz.errors import QuartzError, suggestion
+from smokyquartz.index.stage import index_stage
 from smokyquartz.recipe import Recipe
 from smokyquartz.recipe.training import Training
 from smokyquartz.store.entries import Entry
@@ -31,6 +32,7 @@ STAGES: dict[str, Prepare] = {
     "tokenizer": lambda recipe, run, done: tokenizer_stage(recipe, done["dedup"], run.memo),
     "encode": lambda recipe, run, done: encode_stage(done["dedup"], done["tokenizer"]),
     "train": lambda recipe, run, done: train_stage(course_of(recipe, done), run),
+    "index": lambda recipe, run, done: index_stage(recipe.index, done["dedup"]),
 }
 
 # Each public folder, and the stages whose files it shows.

@@ -13,6 +13,8 @@ from pydoc_data.topics import topics
 from smokyquartz.api.build import Build, build
 from smokyquartz.api.generate import Generation, generate
 from smokyquartz.api.tokenizer import Split, split_text
+from smokyquartz.api.trace import trace
+from smokyquartz.lineage.results import Trace
 
 _SPLIT = "烟晶是一种石头。 It is smoky quartz: def read(self):"
 _PROMPTS = ("The value of", "def read(self", "烟晶是")
@@ -24,6 +26,7 @@ class Demo:
     build: Build
     split: Split
     samples: list[Generation]
+    trace: Trace  # of the first sample
 
 
 def demo(
@@ -38,7 +41,10 @@ def demo(
             (folder / f".{name}").rename(folder / name)
     built = build(folder / "recipe.toml", out, workers=workers, progress=progress)
     samples = [generate(out, prompt, max_tokens=24) for prompt in _PROMPTS]
-    return Demo(folder / "recipe.toml", built, split_text(out, _SPLIT), samples)
+    traced = trace(
+        out, samples[0].prompt + samples[0].text, spans=2, documents=1, progress=progress
+    )
+    return Demo(folder / "recipe.toml", built, split_text(out, _SPLIT), samples, traced)
 
 
 def _sample_files() -> Iterator[tuple[str, bytes]]:

@@ -5,16 +5,21 @@ import sys
 
 import typer
 
+from smokyquartz.cli.batch import batch
 from smokyquartz.cli.build import build
 from smokyquartz.cli.chat import chat
 from smokyquartz.cli.clean import clean
 from smokyquartz.cli.demo import demo
 from smokyquartz.cli.export import export
+from smokyquartz.cli.gc import gc
 from smokyquartz.cli.generate import generate
 from smokyquartz.cli.init import init
 from smokyquartz.cli.inspect import inspect
 from smokyquartz.cli.plan import plan
 from smokyquartz.cli.tokenizer import tokenizer
+from smokyquartz.cli.trace import trace
+from smokyquartz.cli.verify import verify
+from smokyquartz.cli.why import why
 from smokyquartz.errors import QuartzError
 
 app = typer.Typer(
@@ -27,6 +32,8 @@ app = typer.Typer(
 )
 for command in (demo, init, inspect, clean, plan, build, generate, chat, export):
     app.command()(command)
+for trail_command in (trace, why, batch, verify, gc):
+    app.command()(trail_command)
 app.add_typer(tokenizer, name="tokenizer")
 
 

@@ -28,6 +28,7 @@ def _render(result: "Demo") -> "RenderableType":
 
     from smokyquartz.cli.summary import summary
     from smokyquartz.cli.tables import unbroken
+    from smokyquartz.cli.trace_view import trace_view
     from smokyquartz.progress import printable
 
     run = result.build.run
@@ -40,6 +41,8 @@ def _render(result: "Demo") -> "RenderableType":
         f"\nThe tokenizer splits a text:\n  {'│'.join(result.split.tokens)}",
         "\nThe model goes on from three prompts:",
         *samples,
+        "\nThe first of those, traced to its raw rows and steps:",
+        trace_view(result.trace),
         "\nA model this small shows the pipeline and no more. The web text is model-written.",
         "Next, compare raw and clean text, hand the tokens over, or edit the recipe and rebuild:",
         unbroken(f"  quartz inspect {result.recipe.with_name('zh_web.jsonl')} {run / 'corpus'}"),

@@ -89,10 +89,10 @@ def _for_each_head(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
 def _gpu_calls(lengths: Sequence[int], device: torch.device) -> list[tuple[int, Kernel]]:
     """Each long document goes to cuDNN, and each run of short ones to FlashAttention."""
     calls: list[tuple[int, Kernel]] = []
-    for is_long, run in groupby(lengths, lambda length: length >= _LONG):
+    for long_length, run in groupby(lengths, lambda length: length * (length >= _LONG)):
         own = list(run)
-        if is_long:
-            calls += [(length, _one_long) for length in own]
+        if long_length:
+            calls.append((sum(own), partial(_equally_long, long_length)))
         else:
             starts = torch.tensor([0, *accumulate(own)], dtype=torch.int32, pin_memory=True)
             starts = starts.to(device, non_blocking=True)
@@ -100,14 +100,15 @@ def _gpu_calls(lengths: Sequence[int], device: torch.device) -> list[tuple[int, 
     return calls
 
 
-def _one_long(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _equally_long(length: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    parts = [x.reshape(-1, length, *x.shape[1:]) for x in (q, k, v)]  # [documents, T, heads, D]
     # cuDNN plans anew for each length, so there are only eight between two powers of two.
-    length = len(q)
     if padding := -length % 2 ** (length.bit_length() - 4):
-        q, k, v = (F.pad(x, (0, 0, 0, 0, 0, padding)) for x in (q, k, v))
+        parts = [F.pad(x, (0, 0, 0, 0, 0, padding)) for x in parts]
+    q, k, v = (x.transpose(1, 2) for x in parts)
     with sdpa_kernel(_CUDNN_FIRST, set_priority=True):
-        mixed = attention(q, k, v, None, causal=True)
-    return mixed[:length] if padding else mixed
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+    return (mixed[:, :, :length] if padding else mixed).transpose(1, 2).flatten(0, 1)
 
 
 def _many_short(starts: Tensor, longest: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from smokyquartz.recipe.cleaning import SourceCleaning
 from smokyquartz.recipe.dedup import Dedup, SourceDedup, Validation
 from smokyquartz.recipe.evaluate import Evaluate
 from smokyquartz.recipe.quality import Quality
+from smokyquartz.recipe.index import IndexSettings
 from smokyquartz.recipe.reading import SourceReading
 from smokyquartz.recipe.table import Name
 from smokyquartz.recipe.tokenizer import TokenizerSettings
@@ -32,6 +33,7 @@ class Recipe(Training):
     validation: Validation = Validation()
     tokenizer: TokenizerSettings = TokenizerSettings()
     evaluate: Evaluate = Evaluate()
+    index: IndexSettings = IndexSettings()
 
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
 

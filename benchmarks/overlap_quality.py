@@ -22,7 +22,7 @@ from smokyquartz.tasks.catalog import find_tasks
 from smokyquartz.tasks.items import Task
 
 PLANTED = 0.2  # of the items
-NEIGHBOURS = {"share": [0.6, 0.8], "evidence": [8, 10, 14, 16], "whole": [0.8, 1]}
+NEIGHBOURS = {"share": [0.6, 0.8], "evidence": [8, 12, 14]}
 
 
 def main() -> None:

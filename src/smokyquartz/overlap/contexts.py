@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from smokyquartz.overlap.grams import Keys, keys_at, sift, units_of
-from smokyquartz.overlap.probes import GRAM
-from smokyquartz.overlap.search import FEW_SHARERS, Finds
+from smokyquartz.overlap.probes import FEW_SHARERS, GRAM
+from smokyquartz.overlap.search import Finds
 from smokyquartz.text.kernel import Offsets
 from smokyquartz.text.units import Units
 

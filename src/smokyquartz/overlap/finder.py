@@ -13,8 +13,8 @@ import numpy as np
 import pyarrow as pa
 
 from smokyquartz.overlap.contexts import FEWEST_PRINTS, Contexts
-from smokyquartz.overlap.judging import Thresholds, can_be_found
-from smokyquartz.overlap.probes import Grams, Probes, join, weigh
+from smokyquartz.overlap.judging import Thresholds
+from smokyquartz.overlap.probes import Grams, Probes, can_be_found, join, weigh
 from smokyquartz.overlap.search import Finds, Seeds, choose_seeds, search
 from smokyquartz.tasks.items import Item, Task
 from smokyquartz.text.kernel import view_texts
@@ -69,7 +69,8 @@ def build_finder(
     probes = join([own for own, _ in weighed])
     grams = Grams(*map(np.concatenate, zip(*(own for _, own in weighed), strict=True)))
     contexts = Contexts([[text for (text,) in own] for own in texts])
-    wanted, long = can_be_found(probes, least), contexts.sizes >= FEWEST_PRINTS
+    wanted = np.concatenate([can_be_found(*own, least.evidence) for own in weighed])
+    long = contexts.sizes >= FEWEST_PRINTS
     listed = [
         Listed(*item, q if wanted[q] else None, len(wanted) + c if long[c] else None)
         for item, q, c in zip(items, question_numbers, context_numbers, strict=True)

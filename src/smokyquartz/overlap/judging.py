@@ -1,4 +1,4 @@
-"""Whether a stretch of a document holds a probe."""
+"""Whether a window of a document holds a probe."""
 
 from typing import NamedTuple
 
@@ -8,71 +8,84 @@ from numpy.typing import NDArray
 from smokyquartz.overlap.probes import GRAM, Probes
 from smokyquartz.text.kernel import Words, inline, kernel
 
-BUCKETS = 1 << 10
+BUCKETS = 1 << 9
+
+Links = NDArray[np.int32]  # each bucket's first place in the window, then each place's next
 
 
 class Thresholds(NamedTuple):
-    """`benchmarks/overlap_quality.py` compares these with their neighbours."""
+    """`benchmarks/overlap_quality.py --tune` compares these with their neighbours."""
 
     share: float = 0.7  # of what sets the question apart from the task's others
-    evidence: float = 12  # in weight that is the item's own
-    whole: float = 0.9  # of the item's weight, for its shared phrases to count as evidence too
-
-
-def can_be_found(probes: Probes, least: Thresholds) -> NDArray[np.bool_]:
-    """Which probes have a question, and weigh enough that a whole copy would be evidence."""
-    before = np.append(0, probes.weights.cumsum(dtype=np.int64))[probes.parts]
-    asks = np.diff(before)[probes.questions[:-1]] > 0
-    return np.asarray(asks & (np.diff(before[probes.questions]) >= least.evidence))
+    evidence: float = 10.0  # in weight: ten Han characters, or about seven words
 
 
 @kernel
 def judge(
-    probes: Probes, probe: int, window: Words, least: Thresholds, links: NDArray[np.int32]
+    probes: Probes, probe: int, window: Words, least: Thresholds, links: Links, used: Links
 ) -> float:
     """The share of the probe's weight that the window has, or 0 if that is no copy of it.
 
-    A unit is found if the window has, anywhere, one of the grams that it is in. So neither the
-    order of the options nor their labels matter.
+    Each part is followed through the window on its own, so neither the order of the options nor
+    their labels matter. `links` and `used` are room to work in.
     """
     ids, weights, sharers, parts, questions = probes
-    _link(window, links)
-    found = total = apart_found = apart_total = evidence = 0.0
-    for part in range(questions[probe], questions[probe + 1]):
+    question, stop = questions[probe], questions[probe + 1]
+    _link(window, links, used)
+    found = total = apart_found = apart_total = evidence = asked = 0.0
+    for part in range(question, stop):
         start, end = parts[part], parts[part + 1]
-        length, covered = min(GRAM, end - start), start
+        length, first, place = min(GRAM, end - start), start, -1
+        while place < 0 < length and first + length <= end:
+            place, first = _find(window, links, ids, first, length), first + 1
+        present, shift = place >= 0, place - first + 1
         for at in range(start, end):
-            if at + length <= end and _has(window, links, ids, at, length):
-                covered = at + length
+            same = present and 0 <= at + shift < len(window) and window[at + shift] == ids[at]
+            if present and not same:
+                first = min(at, end - length)
+                place = _find(window, links, ids, first, length)
+                if place >= 0:
+                    same, shift = True, place - first
             weight, rarity = float(weights[at]), 1 / sharers[at]
             apart = weight * rarity**4  # so steep that a shared passage cannot outweigh a question
             total, apart_total = total + weight, apart_total + apart
-            if at < covered:
+            if same:
                 found, apart_found = found + weight, apart_found + apart
-                evidence += weight * rarity
-        if part == questions[probe] and apart_found < least.share * apart_total:
+                # A term that every option repeats is no more evidence than it is once.
+                evidence += 0 if used[at + shift] else weight * rarity
+                used[at + shift] = 1
+        if part == question:
+            if apart_found < least.share * apart_total:
+                return 0.0
+            asked = found / total
+    if evidence * asked >= least.evidence:
+        return found / total
+    # An item of common phrases, or from a template, counts only if each part is there unbroken.
+    for part in range(question, stop):
+        size = parts[part + 1] - parts[part]
+        if size and _find(window, links, ids, parts[part], size) < 0:
             return 0.0
-    if found >= least.whole * total and apart_found >= least.share * apart_total:
-        evidence = found
-    return found / total if evidence >= least.evidence else 0.0
+    return 1.0
 
 
 @inline
-def _link(window: Words, links: NDArray[np.int32]) -> None:
-    """Chain the window's places by their units. Each bucket's head comes first in `links`."""
+def _link(window: Words, links: Links, used: Links) -> None:
     for bucket in range(BUCKETS):
         links[bucket] = -1
-    for at in range(len(window)):
+    for at in range(len(window) - 1, -1, -1):
         bucket = window[at] & BUCKETS - 1
-        links[BUCKETS + at], links[bucket] = links[bucket], at
+        links[BUCKETS + at], links[bucket], used[at] = links[bucket], at, 0
 
 
 @inline
-def _has(window: Words, links: NDArray[np.int32], ids: Words, start: int, length: int) -> bool:
-    at, same = links[ids[start] & BUCKETS - 1], 0
-    while at >= 0 and same < length:
+def _find(window: Words, links: Links, ids: Words, start: int, length: int) -> int:
+    """The first place in the window that has these units, or -1."""
+    at = np.int64(links[ids[start] & BUCKETS - 1])
+    while at >= 0:
         same = 0
         while same < length and at + same < len(window) and window[at + same] == ids[start + same]:
             same += 1
-        at = links[BUCKETS + at]
-    return same == length
+        if same == length:
+            break
+        at = np.int64(links[BUCKETS + at])
+    return int(at)

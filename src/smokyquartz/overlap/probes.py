@@ -17,6 +17,7 @@ from smokyquartz.text.kernel import Bytes, Offsets, Words, kernel
 from smokyquartz.text.units import HAS_LETTER, Units
 
 GRAM = 5
+FEW_SHARERS = 4
 STOCK_SHARERS = 100  # a stock phrase counts as little as one that this many probes have
 
 
@@ -53,6 +54,18 @@ def join(tasks: Sequence[Probes]) -> Probes:
     ids, weights, sharers, parts, questions = zip(*tasks, strict=True)
     offsets = [np.concatenate([[0], *map(np.diff, own)]).cumsum() for own in (parts, questions)]
     return Probes(np.concatenate(ids), np.concatenate(weights), np.concatenate(sharers), *offsets)
+
+
+def can_be_found(probes: Probes, grams: Grams, least_weight: float) -> NDArray[np.bool_]:
+    """Which probes ask something, weigh enough, and differ from most others in more than symbols."""
+    starts = probes.parts[probes.questions]
+    asks = probes.parts[probes.questions[:-1] + 1] > starts[:-1]
+    weights, keys = (
+        np.diff(np.append(np.uint64(0), values.cumsum(dtype=np.uint64))[starts])
+        for values in (probes.weights, grams.keys)
+    )
+    _, kinds, alike = np.unique(keys, return_inverse=True, return_counts=True)
+    return np.asarray(asks & (weights >= least_weight) & (alike[kinds] <= FEW_SHARERS))
 
 
 def _in_stock_phrase(units: Units) -> NDArray[np.bool_]:

@@ -7,12 +7,11 @@ from numpy.typing import NDArray
 
 from smokyquartz.overlap.grams import Keys, gram_key, keys_at, sift
 from smokyquartz.overlap.judging import BUCKETS, Thresholds, judge
-from smokyquartz.overlap.probes import GRAM, Grams, Probes
+from smokyquartz.overlap.probes import FEW_SHARERS, GRAM, Grams, Probes
 from smokyquartz.text.kernel import Bytes, Offsets, Words, kernel
 from smokyquartz.text.units import Units
 
 PAIR = 2  # the length of the one seed of a probe that has no part as long as a gram
-FEW_SHARERS = 4
 MARGIN = 32  # units around a copy for its number, its labels and the like
 
 
@@ -73,7 +72,7 @@ def _search(
 ) -> list[tuple[float, float, float]]:
     length, keys, owners, directory, shift, _ = seeds
     parts, questions = probes.parts, probes.questions
-    links = np.empty(BUCKETS + len(ids), np.int32)
+    links, used = np.empty(BUCKETS + len(ids), np.int32), np.empty(len(ids), np.int32)
     judged_until = np.zeros(len(questions), np.int64)
     found, text = [], 0
     for at in places:
@@ -88,7 +87,7 @@ def _search(
             reach = size + size // 4 + MARGIN
             # The window has room for a copy around any of the next `size` places too.
             window = ids[max(at - reach, start) : min(at + size + reach, end)]
-            share = judge(probes, probe, window, least, links)
+            share = judge(probes, probe, window, least, links, used)
             judged_until[probe] = end if share else min(at + size, end)
             if share:
                 found.append((float(text), float(probe), share))

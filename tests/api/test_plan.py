@@ -1,7 +1,13 @@
-import pytest
-from support import edit
+import tomllib
+from pathlib import Path
 
-from smokyquartz import QuartzError, build, plan
+import pytest
+from chat_support import write_talk
+from support import edit, quartz, write_project
+
+from smokyquartz import QuartzError, build, load_recipe, parse_recipe, plan
+
+RECIPES = Path(__file__).parents[2] / "recipes"
 
 
 def test_a_finished_run_has_nothing_to_do_and_exact_figures(project):
@@ -44,3 +50,42 @@ def test_a_plan_warns_of_steps_at_stake_and_sees_what_a_refused_build_stored(pro
         build(project / "recipe.toml", project / "run", progress=False)
     stages = plan(project / "recipe.toml", project / "run").stages
     assert [name for name, reason in stages.items() if reason] == ["train"]
+
+
+def test_the_recipe_of_the_paper_gives_its_figures_with_no_data_at_hand():
+    result = plan(RECIPES / "paper-7b.toml", devices=64, pipeline=4, tflops=312, mfu=0.44)
+    assert (result.vocabulary // 1000, round(result.parameters / 1e9)) == (68, 7)
+    assert result.costs["base"].days == pytest.approx(70, abs=3)
+    assert result.memory_bytes < 80e9 < plan(RECIPES / "paper-7b.toml", devices=1).memory_bytes
+    assert [(p.context, p.usable_context, p.optimizer) for p in result.phases] == [
+        (8192, 8192, "adamw"),
+        *[(32_768, 131_072, "adamw")] * 2,
+    ]
+    assert result.phases[0].source_shares["zh_web"] == pytest.approx(0.3)
+    assert all("No file matches" in use.problem for use in result.sources.values())
+
+
+@pytest.mark.parametrize("name", ["one-gpu", "laptop"])
+def test_the_other_recipes_plan_on_local_data_in_place_of_the_hub(name, tmp_path):
+    write_project(tmp_path)
+    write_talk(tmp_path)
+    tables = tomllib.loads((RECIPES / f"{name}.toml").read_text())
+    assert load_recipe(RECIPES / f"{name}.toml").sources.keys() == tables["sources"].keys()
+    for source, keys in tables["sources"].items():
+        path = "raw/talk.jsonl" if "chat" in source else "raw/en.jsonl"
+        tables["sources"][source] = {"path": path, "group": keys.get("group", source)}
+    result = plan(parse_recipe(tables, tmp_path), devices=1)
+    assert [phase.chat for phase in result.phases] == [False, False, True]
+    assert result.memory_bytes < 80e9
+
+
+def test_the_command_warns_of_what_does_not_fit():
+    printed = " ".join(quartz("plan", RECIPES / "paper-7b.toml", "--devices", 1).stdout.split())
+    assert "15 sources cannot be read" in printed
+    assert "80.0 GB cannot hold base or long or chat" in printed
+
+
+@pytest.mark.parametrize("options", [{"mfu": 40}, {"tflops": 0}, {"devices": 6, "pipeline": 4}])
+def test_hardware_that_cannot_be_is_refused(options):
+    with pytest.raises(QuartzError, match="--"):
+        plan(RECIPES / "paper-7b.toml", **options)

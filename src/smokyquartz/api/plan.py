@@ -7,33 +7,39 @@ from pathlib import Path
 
 import numpy as np
 
+from smokyquartz.errors import QuartzError
 from smokyquartz.model.shape import first_shape
 from smokyquartz.pipeline import STAGES, course_of, why_run
 from smokyquartz.recipe import Recipe, load_recipe
-from smokyquartz.recipe.rules_of_thumb import BYTES_PER_TOKEN, MOST_EPOCHS
-from smokyquartz.sources.sample import text_size
+from smokyquartz.recipe.rules_of_thumb import BYTES_PER_TOKEN, MOST_EPOCHS, TOKENS_PER_PARAMETER
 from smokyquartz.store.entries import Entry
+from smokyquartz.store.files import Json
 from smokyquartz.store.run import Run, is_run
-from smokyquartz.tokenizer.engine import Tokenizer
-from smokyquartz.tokenizer.folder import FIRST_MERGED_ID
-from smokyquartz.tokenizer.stage import find_tokenizer
+from smokyquartz.tokenizer.stage import expected_facts
+from smokyquartz.tokens.estimate import plain_supply, sampled_supply
 from smokyquartz.tokens.mixing import Supply
 from smokyquartz.tokens.phases import PhasePlan
 from smokyquartz.tokens.planning import plan_phases
-from smokyquartz.tokens.shards import STREAM_LENGTHS, token_type
+from smokyquartz.tokens.shards import token_type
+from smokyquartz.training.cost import Cost, Device, cost_of, device_to_plan_for
+from smokyquartz.training.course import left_out_conversations, phase_shape
 from smokyquartz.training.history import abandoned_steps
+from smokyquartz.training.parallel.layout import Layout
 
-_PROGRAM_BYTES = 800 * 10**6  # Python with torch, Arrow and Numba, and a slice of logits
 _PARQUET_SHARE = 0.45  # of the text's size
+_NODE_DEVICES = 8
+# For each parameter and phase: two whole checkpoints, about ten of weights alone, and the model.
+_CHECKPOINT_BYTES = 2 * 12 + 10 * 4 + 4
 
 
 @dataclass(frozen=True)
 class SourceUse:
     group: str
-    tokens: int  # that it has
+    tokens: int | None  # that it has; None if it cannot be read
     trained_tokens: int  # that all phases take from it
-    epochs: float
+    epochs: float | None
     heavily_repeated: bool
+    problem: str | None  # why it cannot be read, which would stop a build
 
 
 @dataclass(frozen=True)
@@ -43,53 +49,72 @@ class Plan:
     estimated: bool  # token counts are exact only once the corpus is encoded
     vocabulary: int
     parameters: int
-    memory_bytes: int  # to train on one device, a row at a time
+    device: Device
+    memory_bytes: int  # of one device, in the phase that takes most
+    days: float
     disk_bytes: int
     phases: list[PhasePlan]
+    costs: dict[str, Cost]  # by phase
     sources: dict[str, SourceUse]
+    left_out: list[str]  # what each phase cannot take of its conversations
 
 
-def plan(recipe: str | PathLike[str] | Recipe, out: str | PathLike[str] | None = None) -> Plan:
-    """What `build(recipe, out)` would run and why. Without `out`, a build from nothing."""
+def plan(
+    recipe: str | PathLike[str] | Recipe,
+    out: str | PathLike[str] | None = None,
+    *,
+    devices: int | None = None,
+    nodes: int | None = None,
+    pipeline: int = 1,
+    sequence: int = 1,
+    replicas: int | None = None,
+    micro_batch: int | None = None,
+    recompute: bool | None = None,
+    device_gb: float | None = None,
+    tflops: float | None = None,
+    mfu: float = 0.4,
+) -> Plan:
+    """What `build(recipe, out)` would run and why. Without `out`, a build from nothing.
+
+    Memory and days are for GPUs of `device_gb` and a peak of `tflops`, by default H100s. With
+    neither of those nor `devices`, on a machine that has no GPU, they are for its CPU.
+    """
+    device = device_to_plan_for(devices, device_gb, tflops, mfu)
+    count = 1 if devices is None else devices
+    nodes = nodes or (1 if count % _NODE_DEVICES else count // _NODE_DEVICES)
+    layout = Layout(count, pipeline, sequence, replicas, micro_batch, recompute, nodes=nodes)
     recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
     run = None if out is None else Run(Path(out))
     stages, done = _survey(recipe, run)
     course = course_of(recipe, done) if "encode" in done else None
-    vocabulary = _vocabulary(recipe, done)
-    if "encode" in done:
-        facts = done["encode"].facts["sources"]
-        sizes = {name: source["bytes"] for name, source in facts.items()}
-        streams = {name: source["streams"] for name, source in facts.items()}
-    else:
-        sizes, none_longer = _text_sizes(recipe, done), [0] * (len(STREAM_LENGTHS) - 1)
-        streams = {name: [int(n / BYTES_PER_TOKEN), *none_longer] for name, n in sizes.items()}
-    phases = plan_phases(
-        recipe,
-        recipe.groups,
-        {n: Supply(s) for n, s in streams.items()},
-        first_shape(recipe.model, {"size": vocabulary}),
-    )
-    sources = {name: _use(name, recipe, sum(streams[name]), phases) for name in recipe.sources}
+    facts = done["tokenizer"].facts if "tokenizer" in done else expected_facts(recipe)
+    shape = first_shape(recipe.model, facts)
 
-    model, parameters = recipe.model, recipe.model.parameters(vocabulary)
-    longest = max(phase.context for phase in phases)
-    activations = longest * model.layers * (28 * model.hidden + 8 * model.intermediate_size)
-    token_bytes = np.dtype(token_type(vocabulary)).itemsize * sum(
-        s.tokens for s in sources.values()
-    )
+    found, problems = (course.schedule.supplies, {}) if course else _estimate(recipe, done)
+    # A source that is not at hand is taken to be as large as the model can use.
+    ample = plain_supply(BYTES_PER_TOKEN * TOKENS_PER_PARAMETER * shape.parameters)
+    supplies = dict.fromkeys(problems, ample) | found
+    phases = plan_phases(recipe, recipe.groups, supplies, shape)
+    sources = {n: _use(n, recipe, found.get(n), problems.get(n), phases) for n in recipe.sources}
+    costs = {p.name: cost_of(p, phase_shape(shape, p), layout, device) for p in phases}
+
+    tokens = sum(use.tokens or use.trained_tokens for use in sources.values())
+    # The text before and after dedup, and its tokens.
+    each = 2 * _PARQUET_SHARE * BYTES_PER_TOKEN + np.dtype(token_type(facts["size"])).itemsize
     return Plan(
         stages=stages,
         abandoned_steps=abandoned_steps(run, course) if run else {},
-        estimated="encode" not in done,
-        vocabulary=vocabulary,
-        parameters=parameters,
-        # In fp32: weights, gradients and AdamW's two moments. And a bf16 copy of the weights.
-        memory_bytes=_PROGRAM_BYTES + 18 * parameters + activations,
-        # The text before and after dedup; and for each phase, two checkpoints and the model.
-        disk_bytes=int(2 * _PARQUET_SHARE * sum(sizes.values()) + token_bytes)
-        + len(phases) * (2 * 12 + 4) * parameters,
+        estimated=course is None,
+        vocabulary=shape.vocabulary,
+        parameters=shape.parameters,
+        device=device,
+        memory_bytes=max(cost.memory_bytes for cost in costs.values()),
+        days=sum(cost.days for cost in costs.values()),
+        disk_bytes=int(each * tokens) + len(phases) * _CHECKPOINT_BYTES * shape.parameters,
         phases=phases,
+        costs=costs,
         sources=sources,
+        left_out=left_out_conversations(phases, supplies),
     )
 
 
@@ -110,22 +135,28 @@ def _survey(recipe: Recipe, run: Run | None) -> tuple[dict[str, str | None], dic
     return stages, done
 
 
-def _vocabulary(recipe: Recipe, done: Mapping[str, Entry]) -> int:
-    if "tokenizer" in done:
-        return int(done["tokenizer"].facts["size"])
-    settings = recipe.tokenizer
-    if settings.path is not None:
-        return Tokenizer(find_tokenizer(settings.path, recipe.folder)).size
-    return FIRST_MERGED_ID + settings.english + settings.chinese + settings.code
+def _estimate(
+    recipe: Recipe, done: Mapping[str, Entry]
+) -> tuple[dict[str, Supply], dict[str, str]]:
+    """What each source has, or else why it cannot be read."""
+    supplies, problems = {}, {}
+    cleaned: Json = done["dedup"].facts["sources"] if "dedup" in done else {}
+    for name, source in recipe.sources.items():
+        try:
+            kept = cleaned[name]["bytes"] if cleaned else None
+            supplies[name] = sampled_supply(name, source, recipe.folder, kept)
+        except QuartzError as error:
+            problems[name] = str(error)
+    return supplies, problems
 
 
-def _text_sizes(recipe: Recipe, done: Mapping[str, Entry]) -> dict[str, int]:
-    if "dedup" in done:
-        return {name: source["bytes"] for name, source in done["dedup"].facts["sources"].items()}
-    return {name: text_size(name, s, recipe.folder) for name, s in recipe.sources.items()}
-
-
-def _use(name: str, recipe: Recipe, tokens: int, phases: list[PhasePlan]) -> SourceUse:
-    trained = round(sum(p.steps * p.batch_tokens * p.source_shares.get(name, 0) for p in phases))
-    epochs = trained / max(tokens, 1)
-    return SourceUse(recipe.groups[name], tokens, trained, epochs, epochs > MOST_EPOCHS)
+def _use(
+    name: str, recipe: Recipe, supply: Supply | None, problem: str | None, phases: list[PhasePlan]
+) -> SourceUse:
+    taken = [(p, p.steps * p.batch_tokens * p.source_shares.get(name, 0)) for p in phases]
+    group, trained = recipe.groups[name], round(sum(count for _, count in taken))
+    if supply is None:
+        return SourceUse(group, None, trained, None, False, problem)
+    epochs = sum(count / sum(supply.weights(p.context)) for p, count in taken if count)
+    tokens = sum(supply.streams) + int(supply.conversations.sum())
+    return SourceUse(group, tokens, trained, epochs, epochs > MOST_EPOCHS, None)

@@ -62,11 +62,6 @@ def sample_source(
     )
 
 
-def text_size(name: str, source: SourceReading, folder: Path) -> int:
-    """About how many bytes of text the source holds."""
-    return sample_source(name, source, folder, 1, 1).total_bytes
-
-
 def _spread(name: str, source: SourceReading, groups: list[list[Piece]]) -> Iterator[Probe]:
     """Lay the files end to end, and probe one place in each of `_PROBES` equal stretches."""
     weights = np.array([sum(map(weight, group)) for group in groups])

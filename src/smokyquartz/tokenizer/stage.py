@@ -20,7 +20,7 @@ from smokyquartz.store.spec import Spec
 from smokyquartz.store.stage import Stage, Workshop
 from smokyquartz.tokenizer.compression import compression_curve
 from smokyquartz.tokenizer.engine import CONFIG_FILE, TEMPLATE_FILE, TOKENIZER_FILE, Tokenizer
-from smokyquartz.tokenizer.folder import write_config, write_tokenizer
+from smokyquartz.tokenizer.folder import FIRST_MERGED_ID, write_config, write_tokenizer
 from smokyquartz.tokenizer.sample import SAMPLE, equal_shares, sample_documents
 from smokyquartz.tokenizer.vocabulary import learn_vocabulary
 
@@ -43,13 +43,12 @@ def find_tokenizer(name: str, folder: Path) -> Path:
     raise QuartzError(f"{name} has no {TOKENIZER_FILE}. Give a tokenizer that has one.")
 
 
-def tokenizer_stage(recipe: Recipe, corpus: Entry, memo: Memo | None = None) -> Stage:
+def tokenizer_stage(recipe: Recipe, corpus: Entry, memo: Memo) -> Stage:
     if recipe.model.start:
-        file, start = starting_model(recipe, memo or Memo())
-        inputs = {"model.start": digest_json([_digest(file), start])}
-        return Stage(
-            Spec("tokenizer", VERSION, {}, inputs), partial(_adopt, file, {"start": start})
-        )
+        folder, file = _starting_model(recipe)
+        start = {"config": model_config(folder), "weights": weights_digest(folder, memo)}
+        spec = Spec("tokenizer", VERSION, {}, {"model.start": digest_json([_digest(file), start])})
+        return Stage(spec, partial(_adopt, file, {"start": start}))
     if recipe.tokenizer.path is not None:
         file = find_tokenizer(recipe.tokenizer.path, recipe.folder)
         inputs = {"tokenizer.path": _digest(file)}
@@ -65,11 +64,27 @@ def tokenizer_stage(recipe: Recipe, corpus: Entry, memo: Memo | None = None) -> 
     return Stage(spec, partial(_learn, recipe, corpus))
 
 
-def starting_model(recipe: Recipe, memo: Memo) -> tuple[Path, Json]:
-    """The tokenizer's file, and the `config` and the digest of the `weights`, of `model.start`."""
+def weights_digest(folder: Path, memo: Memo) -> str:
+    return digest_json([memo.digest(path) for path in weight_files(folder)])
+
+
+def expected_facts(recipe: Recipe) -> Json:
+    """Those that decide the model's shape, before the stage has run."""
+    if recipe.model.start:
+        folder, file = _starting_model(recipe)
+        return {"size": Tokenizer(file).size, "start": {"config": model_config(folder)}}
+    settings = recipe.tokenizer
+    if settings.path is not None:
+        return {"size": Tokenizer(find_tokenizer(settings.path, recipe.folder)).size}
+    return {"size": FIRST_MERGED_ID + settings.english + settings.chinese + settings.code}
+
+
+def _starting_model(recipe: Recipe) -> tuple[Path, Path]:
+    """Its folder and its tokenizer's file."""
     name, settings = str(recipe.model.start), recipe.tokenizer
     folder = find_model(name, recipe.folder)
-    config, file = model_config(folder), find_tokenizer(str(folder), recipe.folder)
+    model_config(folder)  # or this is no model at all, which is the first thing to say
+    file = find_tokenizer(str(folder), recipe.folder)
     named = settings.path and find_tokenizer(settings.path, recipe.folder)
     if settings.model_fields_set and not (named and digest_file(named) == digest_file(file)):
         raise QuartzError(
@@ -78,8 +93,7 @@ def starting_model(recipe: Recipe, memo: Memo) -> tuple[Path, Json]:
         )
     if missing := [path.name for path in weight_files(folder) if not path.is_file()]:
         raise QuartzError(f"model.start: {folder} has no {missing[0]}. Give a whole Llama folder.")
-    weights = digest_json([memo.digest(path) for path in weight_files(folder)])
-    return file, {"config": config, "weights": weights}
+    return folder, file
 
 
 def _digest(file: Path) -> str:

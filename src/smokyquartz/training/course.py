@@ -1,6 +1,6 @@
 """What a run is to be trained on, and the key of each of its steps. Nothing here needs torch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +15,8 @@ from smokyquartz.store.entries import Entry
 from smokyquartz.store.files import Json, digest_json
 from smokyquartz.store.run import Run
 from smokyquartz.store.spec import Spec
-from smokyquartz.tokens.mixing import supply_of
+from smokyquartz.tokens.conversations import fitting
+from smokyquartz.tokens.mixing import Supply, supply_of
 from smokyquartz.tokens.phases import PhasePlan
 from smokyquartz.tokens.planning import plan_phases
 from smokyquartz.tokens.schedule import Schedule
@@ -40,12 +41,7 @@ class Course:
         return None
 
     def shape(self, plan: PhasePlan) -> Shape:
-        return replace(
-            first_shape(self.training.model, self.tokenizer.facts),
-            context=plan.context,
-            rope_base=plan.rope_base,
-            rope_scaling=plan.rope_scaling,
-        )
+        return phase_shape(first_shape(self.training.model, self.tokenizer.facts), plan)
 
     def key_at(self, phase: str, step: int) -> str:
         """Covers what decides the weights after that step: no name, and nothing that is later."""
@@ -118,6 +114,23 @@ class Course:
             if part.facts[TRAIN]["documents"]:
                 digests[part.facts["source"]].append(part.digest(f"{TRAIN}/"))
         return {source: digest_json(own) for source, own in digests.items()}
+
+
+def phase_shape(first: Shape, plan: PhasePlan) -> Shape:
+    return replace(
+        first, context=plan.context, rope_base=plan.rope_base, rope_scaling=plan.rope_scaling
+    )
+
+
+def left_out_conversations(plans: Sequence[PhasePlan], supplies: Mapping[str, Supply]) -> list[str]:
+    """A sentence for each phase and source that has any."""
+    return [
+        f"The phase '{plan.name}' leaves out {count:,} of the {len(lengths):,} conversations of "
+        f"'{source}', which do not fit. A context of {lengths.max() - 1:,} holds the longest."
+        for plan in plans
+        for source in plan.source_shares
+        if (count := (~fitting(lengths := supplies[source].conversations, plan.context)).sum())
+    ]
 
 
 def plan_course(

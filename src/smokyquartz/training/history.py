@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from smokyquartz import progress
 from smokyquartz.errors import QuartzError
 from smokyquartz.store.entries import Entry, Store
 from smokyquartz.store.files import Json
 from smokyquartz.store.run import Run
 from smokyquartz.store.spec import Spec
-from smokyquartz.training.course import Course
+from smokyquartz.training.course import Course, left_out_conversations
 
 
 def checkpoints_name(phase_key: str) -> str:
@@ -96,6 +97,9 @@ def record_training(run: Run, course: Course, done: Mapping[str, Entry]) -> None
     """Make `course` the run's last training, with all that it is made from."""
     stages = {name: spec.to_json() for name, spec in _specs(course, done).items()}
     training = {"phases": course.phase_keys(), "keys": course.keys, "stages": stages}
+    if course.phase_keys() != run.last_phases:
+        for sentence in left_out_conversations(course.schedule.plans, course.schedule.supplies):
+            progress.say(sentence)
     run.take_note(trainings=[*run.note("trainings")[:-1], training | course.outline()])
 
 
@@ -115,7 +119,7 @@ def _specs(course: Course | None, done: Mapping[str, Entry]) -> dict[str, Spec]:
 
 def _cause(earlier: Json, specs: Mapping[str, Spec]) -> str:
     """The first stage's change, from which the later ones follow, and training's own settings."""
-    changes = {name: spec.changes_since(Spec(**earlier[name])) for name, spec in specs.items()}
+    changes = {n: spec.changes_since(Spec(**earlier[n])) for n, spec in specs.items() if n in earlier}
     first = next(filter(None, changes.values()), "a later stage is out of date")
     own = changes.get("train", first)
     return first if own == first else f"{first} (for training: {own})"

@@ -1,0 +1,54 @@
+"""The memory and the time that a phase takes on some devices. Nothing here needs torch."""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import loky
+
+from smokyquartz.errors import QuartzError
+from smokyquartz.model.shape import Shape
+from smokyquartz.tokens.phases import PhasePlan
+from smokyquartz.training.parallel.layout import Layout, fit, memory_per_device, step_flops
+
+_GPU_TFLOPS, _GPU_GB = 989, 80  # an H100 in dense bf16
+_CORE_TFLOPS = 0.15
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: str  # "cuda" or "cpu"
+    memory_bytes: int
+    tflops: float  # its peak
+    mfu: float  # the share of that which training is taken to reach
+
+
+@dataclass(frozen=True)
+class Cost:
+    layout: Layout  # with what was left open settled, as a build would
+    memory_bytes: int  # of the fullest device
+    days: float
+
+
+def device_to_plan_for(
+    devices: int | None, device_gb: float | None, tflops: float | None, mfu: float
+) -> Device:
+    """This machine's CPU, unless it has a GPU or the user describes some."""
+    figures = [figure for figure in (device_gb, tflops) if figure is not None]
+    if not (0 < mfu <= 1 and all(0 < figure < math.inf for figure in figures)):
+        raise QuartzError(
+            "Give --mfu as a share such as 0.4, and --tflops and --device-gb above 0."
+        )
+    if devices or figures or any(Path("/dev").glob("nvidia[0-9]*")):
+        return Device("cuda", int((device_gb or _GPU_GB) * 1e9), tflops or _GPU_TFLOPS, mfu)
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return Device("cpu", memory, round(loky.cpu_count() * _CORE_TFLOPS, 2), mfu)
+
+
+def cost_of(plan: PhasePlan, shape: Shape, layout: Layout, device: Device) -> Cost:
+    """Attention is counted over whole rows, so shorter documents take less time."""
+    settled = fit(layout, shape, plan.rows_per_step, device.memory_bytes, device.kind)
+    flops = plan.steps * plan.rows_per_step * step_flops(shape, [plan.context])
+    seconds = flops / (layout.devices * device.tflops * 1e12 * device.mfu)
+    return Cost(settled, memory_per_device(shape, settled, device.kind), seconds / 86_400)

@@ -31,7 +31,11 @@ TINY = "--tiny" in sys.argv
 L, STEPS, BATCH, WINDOWS = (32, 20, 1024, 8) if TINY else (512, 2000, 16_384, 400)
 MODEL = {"layers": 1, "hidden": 64} if TINY else {"layers": 6, "hidden": 384}
 BOOKS = ["en_books", "zh_books"]
-PROSE = ["en_wiki"] if TINY else "en_web en_wiki en_qa zh_web zh_wiki zh_baike zh_news zh_qa".split()
+PROSE = (
+    ["en_wiki"]
+    if TINY
+    else ["en_web", "en_wiki", "en_qa", "zh_web", "zh_wiki", "zh_baike", "zh_news", "zh_qa"]
+)
 EXTENSIONS = {
     "no extension": None,
     "trained at 4L, RoPE unchanged": {},

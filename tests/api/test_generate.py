@@ -1,8 +1,11 @@
+import shutil
+
 import pytest
 import torch
+from support import sample_texts
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from smokyquartz import QuartzError, build, generate
+from smokyquartz import QuartzError, build, generate, trace
 from smokyquartz.model.attention import within_documents
 from smokyquartz.model.folder import load_llama, load_shape
 from smokyquartz.tokenizer.engine import Tokenizer
@@ -47,3 +50,27 @@ def test_a_missing_model_is_named(project):
     for name, message in [("early", "no finished model"), ("raw", "config.json"), ("x", "exist")]:
         with pytest.raises(QuartzError, match=message):
             generate(project / name, "hello")
+
+
+def test_the_text_can_be_traced_in_its_run(built_run, tmp_path):
+    prompt = sample_texts("zh")[0][:30]
+    result = generate(built_run / "models/long", prompt, max_tokens=5, trace=True)
+    assert result.trace == trace(built_run, prompt + result.text, model="long", progress=False)
+    assert result.trace.spans
+    with pytest.raises(QuartzError, match="Give a run"):
+        generate(shutil.copytree(built_run / "models/long", tmp_path / "alone"), "a", trace=True)
+
+
+def test_no_padding_id_and_no_half_character_comes_out(built_run, tmp_path):
+    folder = shutil.copytree(built_run / "models/long", tmp_path / "padded")
+    theirs = AutoModelForCausalLM.from_pretrained(folder)
+    size = theirs.config.vocab_size
+    theirs.resize_token_embeddings(2 * size, mean_resizing=False)
+    theirs.save_pretrained(folder)
+    streamed = []
+    options = {"temperature": 100, "top_p": 1, "max_tokens": 200, "on_text": streamed.append}
+    result = generate(folder, "a", **options)
+    assert len(result.tokens) > 50
+    assert max(result.tokens) < size
+    said = b"".join(map(Tokenizer(folder / "tokenizer.json").token_bytes, result.tokens))
+    assert "".join(streamed) == said.decode(errors="ignore") != said.decode(errors="replace")

@@ -4,12 +4,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from os import PathLike
 
+from smokyquartz.api.trace import trace as trace_text
+from smokyquartz.errors import QuartzError
+from smokyquartz.lineage.results import Trace
+from smokyquartz.lineage.spans import MOST_CHARACTERS
 from smokyquartz.model.speaker import Speaker, Speech
+from smokyquartz.store.run import is_run
 
 
 @dataclass(frozen=True)
 class Generation(Speech):
     prompt: str  # which `text` follows
+    trace: Trace | None  # of both together, on request
 
 
 def generate(
@@ -20,12 +26,20 @@ def generate(
     temperature: float = 0.8,
     top_p: float = 0.95,
     seed: int = 0,
+    trace: bool = False,
     on_text: Callable[[str], object] = lambda _: None,
 ) -> Generation:
     """Sample from a run, a Llama folder or a Hub name. A temperature of 0 is greedy.
 
-    `on_text` gets the text as it comes, in whole characters.
+    `on_text` gets the text as it comes, in whole characters. With `trace`, a model of a run also
+    has the text looked up in that run's corpus.
     """
     speaker = Speaker(str(model), max_tokens, temperature, top_p, seed)
+    folder = speaker.folder.resolve()
+    if trace and not is_run(folder.parent.parent):
+        raise QuartzError(f"--trace needs the model's corpus. Give a run, which {model} is not.")
     ids = speaker.tokenizer.encode_prompt(prompt) or [speaker.tokenizer.begin]
-    return Generation(**vars(speaker.speak(ids, on_text)), prompt=prompt)
+    speech, found = speaker.speak(ids, on_text), None
+    if trace and (whole := (prompt + speech.text).strip()):
+        found = trace_text(folder.parent.parent, whole[-MOST_CHARACTERS:], model=folder.name)
+    return Generation(speech.text, speech.tokens, speech.stop, prompt, found)

@@ -6,7 +6,7 @@ import typer
 
 import smokyquartz
 from smokyquartz.cli.sampling_options import MaxTokens, Model, Seed, Temperature, TopP
-from smokyquartz.cli.shell import AsJson, print_json
+from smokyquartz.cli.shell import AsJson, print_json, show
 
 
 def generate(
@@ -16,6 +16,9 @@ def generate(
     temperature: Temperature = 0.8,
     top_p: TopP = 0.95,
     seed: Seed = 0,
+    trace: Annotated[
+        bool, typer.Option("--trace", help="Then find the text in the run's corpus and training.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Continue a prompt. A run speaks with the model of its last finished phase.
@@ -38,9 +41,15 @@ def generate(
         temperature=temperature,
         top_p=top_p,
         seed=seed,
+        trace=trace,
         on_text=stream,
     )
     if as_json:
         print_json(result)
     else:
         stream("\n")
+        if result.trace:
+            from smokyquartz.cli.trace_view import trace_view
+
+            print()
+            show(result.trace, False, trace_view)

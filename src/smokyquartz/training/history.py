@@ -119,7 +119,9 @@ def _specs(course: Course | None, done: Mapping[str, Entry]) -> dict[str, Spec]:
 
 def _cause(earlier: Json, specs: Mapping[str, Spec]) -> str:
     """The first stage's change, from which the later ones follow, and training's own settings."""
-    changes = {n: spec.changes_since(Spec(**earlier[n])) for n, spec in specs.items() if n in earlier}
+    changes = {
+        n: spec.changes_since(Spec(**earlier[n])) for n, spec in specs.items() if n in earlier
+    }
     first = next(filter(None, changes.values()), "a later stage is out of date")
     own = changes.get("train", first)
     return first if own == first else f"{first} (for training: {own})"

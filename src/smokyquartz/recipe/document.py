@@ -13,8 +13,8 @@ from smokyquartz.errors import QuartzError, suggestion
 from smokyquartz.recipe.cleaning import SourceCleaning
 from smokyquartz.recipe.dedup import Dedup, SourceDedup, Validation
 from smokyquartz.recipe.evaluate import Evaluate
-from smokyquartz.recipe.quality import Quality
 from smokyquartz.recipe.index import IndexSettings
+from smokyquartz.recipe.quality import Quality
 from smokyquartz.recipe.reading import SourceReading
 from smokyquartz.recipe.table import Name
 from smokyquartz.recipe.tokenizer import TokenizerSettings
@@ -30,6 +30,7 @@ class Recipe(Training):
     sources: Annotated[dict[Name, Source], Field(min_length=1)]
     quality: Quality | None = None
     dedup: Dedup = Dedup()
+    decontaminate: list[str] = []  # tasks whose items no kept document may hold
     validation: Validation = Validation()
     tokenizer: TokenizerSettings = TokenizerSettings()
     evaluate: Evaluate = Evaluate()

@@ -81,7 +81,7 @@ def test_only_an_interval_that_excludes_zero_has_colour():
 def test_any_name_stays_text(name):
     charts = [
         line_chart([Line(name, [1], [1]), Line("b", [], [])], marks={1: name}, **LABELS),
-        bar_chart({name: {name: 1, "b": 0}, "none": {}}, title=name, written=str),
+        bar_chart({name: {name: 1, "b": 0}, "none": {}}, title="t", written=str),
         difference_chart({name: {name: Interval(0, 0, 0)}}, title=name, x_label="x"),
     ]
     for svg in charts:

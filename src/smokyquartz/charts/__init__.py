@@ -2,6 +2,15 @@
 
 from smokyquartz.charts.bars import bar_chart
 from smokyquartz.charts.differences import Interval, difference_chart
+from smokyquartz.charts.histogram import histogram_chart
 from smokyquartz.charts.lines import Line, Link, line_chart
 
-__all__ = ["Interval", "Line", "Link", "bar_chart", "difference_chart", "line_chart"]
+__all__ = [
+    "Interval",
+    "Line",
+    "Link",
+    "bar_chart",
+    "difference_chart",
+    "histogram_chart",
+    "line_chart",
+]

@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 from smokyquartz.charts import canvas
 from smokyquartz.charts.canvas import add, label, shortened, text_width
 
-_ROW, _BAR = 24, 16
+_ROW, _BAR = 24, 17
+_PALE = {canvas.COLOURS[number] for number in (1, 3, 4, 7, 9)}  # black reads better on these
 
 
 def bar_chart(
@@ -13,27 +14,36 @@ def bar_chart(
     *,
     title: str,
     written: Callable[[float], str],
+    shares: bool = False,
     colours: Mapping[str, str] | None = None,
 ) -> str:
-    """`rows` gives each bar's parts by name, and `written` the text for an amount."""
+    """`rows` gives each bar's parts by name, and `written` the text for an amount.
+
+    A bar ends in its total. With `shares`, all have the same, and each part shows its own amount.
+    """
     svg = canvas.new_chart(title)
-    names = {name for parts in rows.values() for name, amount in parts.items() if amount > 0}
+    used = [name for parts in rows.values() for name, amount in parts.items() if amount > 0]
     colours = colours or canvas.colours_of(name for parts in rows.values() for name in parts)
     totals = {row: sum(parts.values()) for row, parts in rows.items()}
-    left = min(max(map(text_width, rows), default=0), canvas.WIDTH / 3) + 12
-    room = canvas.WIDTH - left - max(map(text_width, map(written, totals.values())), default=0) - 12
-    scale = room / (max(totals.values(), default=0) or 1)
+    left = min(max(map(text_width, rows), default=0), canvas.WIDTH * 0.4) + 12
+    right = 0 if shares else max(map(text_width, map(written, totals.values())), default=0) + 10
+    scale = (canvas.WIDTH - 4 - left - right) / (max(totals.values(), default=0) or 1)
 
+    label(svg, title, 4, 9, "start", opacity=".7")
     for number, (row, parts) in enumerate(rows.items()):
-        x, y = left, _ROW * (number + 0.5)
+        x, y = left, _ROW * (number + 1.5)
         label(svg, shortened(row, left - 11), left - 8, y, "end")
         for name, colour in colours.items():
             if (amount := parts.get(name, 0)) > 0:
-                length = max(amount * scale, 0.5)
+                length, text = amount * scale, written(amount)
                 bar = add(svg, "rect", x=x, y=y - _BAR / 2, width=length, height=_BAR, fill=colour)
-                add(bar, "title", f"{row}, {name}: {written(amount)}")
-                x += amount * scale
-        label(svg, written(totals[row]), x + 6, y, "start", opacity=".7")
-    shown = {name: colour for name, colour in colours.items() if name in names}
-    bottom = canvas.legend(svg, shown, _ROW * len(rows) + 8, canvas.WIDTH)
+                add(bar, "title", f"{row}, {name}: {text}")
+                if shares and text_width(text) + 4 < length:
+                    ink = "#000" if colour in _PALE else "#fff"
+                    label(svg, text, x + length / 2, y, "middle", fill=ink, font_size=11)
+                x += length
+        if not shares:
+            label(svg, written(totals[row]), x + 6, y, "start", opacity=".7")
+    shown = {name: colour for name, colour in colours.items() if name in used}
+    bottom = canvas.legend(svg, shown, _ROW * (len(rows) + 1) + 6, canvas.WIDTH)
     return canvas.finished(svg, canvas.WIDTH, bottom + 2)

@@ -6,6 +6,7 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 
 from rich.cells import cell_len
 
+from smokyquartz.charts.axes import Axis
 from smokyquartz.progress import printable
 
 WIDTH = 480
@@ -16,7 +17,7 @@ COLOURS = (
     *("#6a51c0", "#999933", "#aa4499", "#44aa99", "#b0355f", "#888888"),
 )
 _FONT_SIZE = 12
-_CELL = 6.6  # the width of a Latin letter, or of half a Han character
+_CELL = 7.0  # the width of a Latin letter in a wide font, or of half a Han character
 _LEGEND_ROW = 18
 # XML has no way to write these two.
 _NONCHARACTERS = dict.fromkeys([0xFFFE, 0xFFFF], "\ufffd")
@@ -58,6 +59,13 @@ def label(svg: Element, text: str, x: float, y: float, anchor: str, **attributes
 
 def rule(svg: Element, x1: float, y1: float, x2: float, y2: float, opacity: str) -> Element:
     return add(svg, "line", x1=x1, y1=y1, x2=x2, y2=y2, stroke=INK, stroke_opacity=opacity)
+
+
+def draw_x_axis(svg: Element, axis: Axis, ticks: Mapping[float, str], y: float) -> None:
+    rule(svg, axis.start, y, axis.end, y, ".45")
+    for value, text in ticks.items():
+        rule(svg, axis(value), y, axis(value), y + 4, ".45")
+        label(svg, text, axis(value), y + 14, "middle", opacity=".7")
 
 
 def new_chart(title: str) -> Element:

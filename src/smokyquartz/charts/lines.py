@@ -49,10 +49,10 @@ def line_chart(
     svg = canvas.new_chart(title)
     heights = [y for line in lines for ys in (line.y, *(line.band or ())) for y in ys]
     y_axis = axis_over(heights, _BOTTOM, _TOP, margin=0.05)
-    y_ticks = y_axis.ticks(6)
+    y_ticks = y_axis.ticks(7)
     left = max(map(text_width, y_ticks.values())) + 12
     xs = [x for line in lines for x in line.x]
-    x_axis = axis_over(xs, left, width - 18, log=log_x)
+    x_axis = axis_over([*xs, *(marks or ())], left, width - 18, log=log_x)
     if not log_x and 0 < x_axis.low < x_axis.high / 10:
         x_axis = replace(x_axis, low=0)
 
@@ -60,15 +60,14 @@ def line_chart(
     for value, text in y_ticks.items():
         rule(svg, left, y_axis(value), x_axis.end, y_axis(value), ".1")
         label(svg, text, left - 6, y_axis(value), "end", opacity=".7")
-    rule(svg, left, _BOTTOM, x_axis.end, _BOTTOM, ".45")
-    for value, text in x_axis.ticks(width // 64, all(x % 1 == 0 for x in xs)).items():
-        rule(svg, x_axis(value), _BOTTOM, x_axis(value), _BOTTOM + 4, ".45")
-        label(svg, text, x_axis(value), _BOTTOM + 14, "middle", opacity=".7")
+    x_ticks = x_axis.ticks(width // 64, whole=all(x % 1 == 0 for x in xs))
+    canvas.draw_x_axis(svg, x_axis, x_ticks, _BOTTOM)
     label(svg, x_label, (left + x_axis.end) / 2, _BOTTOM + 32, "middle", opacity=".7")
 
     colours = canvas.colours_of(line.name for line in lines)
+    dotted = all(len(line.x) <= _DOTTED_UP_TO for line in lines)
     for line in lines:
-        _draw_line(svg, line, colours[line.name], x_axis, y_axis)
+        _draw_line(svg, line, colours[line.name], dotted, x_axis, y_axis)
     _draw_marks(svg, marks or {}, x_axis)
     _draw_links(svg, sorted(links), x_axis, y_axis)
     return canvas.finished(svg, width, canvas.legend(svg, colours, _BOTTOM + 44, width) + 2)
@@ -81,7 +80,9 @@ def _stretches(line: Line) -> Iterator[list[int]]:
             yield list(numbers)
 
 
-def _draw_line(svg: Element, line: Line, colour: str, x_axis: Axis, y_axis: Axis) -> None:
+def _draw_line(
+    svg: Element, line: Line, colour: str, dotted: bool, x_axis: Axis, y_axis: Axis
+) -> None:
     def points(ys: Sequence[float], numbers: Sequence[int]) -> str:
         return " ".join(f"{x_axis(line.x[n]):.1f},{y_axis(ys[n]):.1f}" for n in numbers)
 
@@ -94,7 +95,7 @@ def _draw_line(svg: Element, line: Line, colour: str, x_axis: Axis, y_axis: Axis
             add(group, "polygon", points=outline, opacity=".25")
         course = points(line.y, numbers)
         add(group, "polyline", points=course, fill="none", stroke=colour, stroke_width=1.6)
-        if len(line.x) <= _DOTTED_UP_TO or len(numbers) == 1:
+        if dotted or len(numbers) == 1:
             for n in numbers:
                 add(group, "circle", cx=x_axis(line.x[n]), cy=y_axis(line.y[n]), r=2.4)
 

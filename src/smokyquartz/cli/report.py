@@ -1,0 +1,30 @@
+"""`quartz report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import smokyquartz
+from smokyquartz.cli.shell import AsJson, show
+
+
+def report(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")],
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write the page here, and leave the run alone."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write report.html, one offline page of figures and tables on the finished stages.
+
+    Example: quartz report runs/demo
+    """
+    from smokyquartz.cli.tables import unbroken
+
+    show(
+        smokyquartz.report(run, out),
+        as_json,
+        lambda made: unbroken(f"{made.file}: the report on {', '.join(made.stages)}"),
+    )

@@ -1,0 +1,43 @@
+"""Fill a page's template, so that whatever comes from a corpus or a recipe stays text."""
+
+import hashlib
+from base64 import b64encode
+from functools import cache
+from importlib.resources import files
+
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from smokyquartz import amounts
+from smokyquartz.progress import printable
+
+_STYLE = files(__package__).joinpath("style.css").read_text("utf-8")
+_STYLE_DIGEST = b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()
+# Should markup ever get past the escaping, it can run nothing, fetch nothing and restyle nothing.
+POLICY = (
+    f"default-src 'none'; style-src 'sha256-{_STYLE_DIGEST}'; base-uri 'none'; form-action 'self'"
+)
+
+
+def render(package: str, template: str, /, **values: object) -> str:
+    """The template is in the `templates` folder of `package`, and may use those of this one."""
+    return _environment(package).get_template(template).render(values)
+
+
+@cache
+def _environment(package: str) -> Environment:
+    environment = Environment(
+        loader=ChoiceLoader([PackageLoader(package), PackageLoader(__package__)]),
+        autoescape=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals |= {"style": Markup(_STYLE), "policy": POLICY}
+    environment.filters |= {
+        "counted": amounts.counted,
+        "percent": amounts.percent,
+        "measured": amounts.measured,
+    }
+    return environment

@@ -1,0 +1,1 @@
+"""The report and the cards, read from finished outputs. Nothing here needs torch."""

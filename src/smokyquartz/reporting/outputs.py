@@ -1,0 +1,110 @@
+"""A run's finished outputs, as the report and the cards look at them."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+
+import pyarrow.parquet as pq
+
+from smokyquartz.cleaning.policy import Rule
+from smokyquartz.store.entries import Entry
+from smokyquartz.store.files import Json
+from smokyquartz.store.run import Run
+from smokyquartz.tokens.phases import PhasePlan
+from smokyquartz.training.course import Course, open_course
+
+_SHOWN = ("clean", "dedup", "tokenizer", "encode", "train", "evaluate")
+
+
+def audit_file(cleaned_shard: Entry) -> Path:
+    return cleaned_shard.folder / "audit/clean.parquet"
+
+
+class Outputs:
+    """`recipe` is in its public form. `course` is called only for a run that has trained."""
+
+    def __init__(
+        self, recipe: Json, stages: Mapping[str, Entry], course: Callable[[], Course]
+    ) -> None:
+        self.recipe, self._course = recipe, course
+        self.stages = {name: stages[name] for name in _SHOWN if name in stages}
+
+    def facts(self, stage: str, key: str) -> Json:
+        """A table of a stage's facts, which is empty if the stage is not finished."""
+        return dict(self.stages[stage].facts.get(key, {})) if stage in self.stages else {}
+
+    def group(self, source: str) -> str:
+        return str(self.recipe["sources"][source].get("group", source))
+
+    def by_group(self, by_source: Mapping[str, float]) -> dict[str, float]:
+        sums: dict[str, float] = defaultdict(float)
+        for source, amount in by_source.items():
+            sums[self.group(source)] += amount
+        return sums
+
+    @cached_property
+    def kept(self) -> dict[str, Json]:
+        """Each source's `documents` and `bytes` in the corpus, or else after cleaning."""
+        return self.facts("dedup", "sources") or {
+            name: {"documents": source["kept"], "bytes": source["kept_bytes"]}
+            for name, source in self.facts("clean", "sources").items()
+        }
+
+    @cached_property
+    def cleaned_shards(self) -> dict[str, list[Entry]]:
+        shards = defaultdict(list)
+        for shard in self.stages["clean"].parts_with("audit/"):
+            shards[shard.facts["source"]].append(shard)
+        return shards
+
+    @cached_property
+    def rules(self) -> dict[str, list[Rule]]:
+        """Those that each source was judged by, under all the kinds of record that it has."""
+        rules = {}
+        for name, source in self.facts("clean", "sources").items():
+            stored = pq.read_schema(audit_file(self.cleaned_shards[name][0])).metadata[b"rules"]
+            own = (rule for kind in source["kinds"] for rule in json.loads(stored)[kind])
+            rules[name] = [*dict.fromkeys(Rule(**rule) for rule in own)]
+        return rules
+
+    @cached_property
+    def course(self) -> Course:
+        return self._course()
+
+    @property
+    def plans(self) -> list[PhasePlan]:
+        return self.course.schedule.plans
+
+    def model(self, phase: str) -> Entry:
+        return next(m for m in self.stages["train"].parts if m.spec.settings["name"] == phase)
+
+    def weights(self, phase: str) -> dict[str, str]:
+        """The digest of each file of weights, by its name."""
+        files = self.model(phase).files.items()
+        return {Path(name).name: f["sha256"] for name, f in files if name.endswith(".safetensors")}
+
+
+@dataclass(frozen=True)
+class Trained:
+    """The model after `step` of the last of these phases."""
+
+    outputs: Outputs
+    plans: list[PhasePlan]
+    step: int
+
+    @cached_property
+    def tokens(self) -> Counter[str]:
+        """By source, all that it was trained on."""
+        schedule = self.outputs.course.schedule
+        tokens = Counter(schedule.tokens(self.plans[-1].name, self.step))
+        return sum((Counter(schedule.tokens(plan.name)) for plan in self.plans[:-1]), tokens)
+
+
+def open_outputs(run: Run) -> Outputs:
+    """With no recipe at hand."""
+    names = dict.fromkeys(["clean", *(name for name in _SHOWN if name in run.note("current"))])
+    stages = {name: run.entry(name) for name in names}
+    return Outputs(run.note("recipe"), stages, partial(open_course, run))

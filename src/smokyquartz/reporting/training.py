@@ -1,0 +1,141 @@
+"""The phases, their curves and the loss at their ends."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
+from pathlib import Path
+
+from smokyquartz.amounts import brief, counted
+from smokyquartz.charts import Line, line_chart
+from smokyquartz.reporting.blocks import Block, Figure, Table
+from smokyquartz.reporting.curves import Metrics, load_metrics, thinned
+from smokyquartz.reporting.outputs import Outputs
+from smokyquartz.store.files import Json
+from smokyquartz.tokens.phases import PhasePlan
+from smokyquartz.training.metrics import METRICS_FILE
+
+_POINTS = 300  # of a curve over all phases
+_LEAST_POINTS = 20  # of one phase
+_LINES_A_CHART = 6
+
+
+def training_blocks(outputs: Outputs) -> Iterator[Block]:
+    if not (phases := outputs.facts("train", "phases")):
+        return
+    plans, sources = outputs.plans, [*outputs.kept]
+    yield phase_table(plans)
+    metrics = {p.name: load_metrics(_metrics_file(outputs, p.name), sources) for p in plans}
+    starts = dict(zip(metrics, accumulate((p.steps for p in plans), initial=0), strict=False))
+    marks = {starts[p.name] + 1.0: p.name for p in plans[1:]}
+    marks |= {starts[p.name] + at: text for p in plans for at, text in change_marks(p).items()}
+    skipped = sum(phase["skipped_steps"] for phase in phases.values())
+    yield Figure(
+        "Training loss and learning rate. Where a point stands for several steps, the line is "
+        "their mean and the band their range, so that no spike is lost. Dashed lines mark new "
+        "phases and changes."
+        + (f" Skipped, as not finite: {counted(skipped, 'step')}." if skipped else ""),
+        [
+            _curve(metrics, starts, marks, "loss", "Training loss, nats per token"),
+            _curve(metrics, starts, marks, "learning_rate", "Learning rate"),
+        ],
+    )
+    if charts := [*_held_out_charts(metrics, starts, marks, sorted(sources, key=outputs.group))]:
+        yield Figure("Bits per byte on each source's held-out documents.", charts)
+        yield held_out_table(phases)
+    if lines := [*_position_lines(phases)]:
+        x, y = "Position in the window, up to", "Held-out loss, nats per token"
+        yield Figure(
+            "Loss by position, after each phase. It falls as far as the model can use more "
+            "context. Only long documents reach the later positions.",
+            [line_chart(lines, title="Loss by position", x_label=x, y_label=y, log_x=True)],
+        )
+
+
+def _metrics_file(outputs: Outputs, phase: str) -> Path:
+    return outputs.model(phase).folder / "models" / phase / METRICS_FILE
+
+
+def change_marks(plan: PhasePlan) -> dict[float, str]:
+    """By step, what was changed in the middle of the phase."""
+    marks: dict[float, str] = {}
+    for change in plan.changes:
+        new = plan.change_at(change.step)
+        words = [f"rate {change.learning_rate:.3g}"] * ("learning_rate" in new)
+        marks[change.step] = ", ".join(words + ["new mix"] * ("mix" in new))
+    return marks
+
+
+def phase_table(plans: Sequence[PhasePlan]) -> Table:
+    changes = [
+        f" From step {step:,} of {plan.name}: {text}."
+        for plan in plans
+        for step, text in change_marks(plan).items()
+    ]
+    rows = [
+        [
+            f"{plan.name} (chat)" if plan.chat and plan.name != "chat" else plan.name,
+            f"{plan.optimizer}, {plan.schedule}",
+            *(f"{count:,.0f}" for count in (plan.context, plan.rope_base, plan.steps)),
+            brief(plan.batch_tokens),
+            f"{plan.learning_rate:.3g}",
+        ]
+        for plan in plans
+    ]
+    return Table(
+        "The phases, each going on from the one before." + "".join(changes),
+        ["Phase", "Optimizer"],
+        ["Context", "RoPE base", "Steps", "Tokens a step", "Peak rate"],
+        rows,
+    )
+
+
+def held_out_table(phases: Json) -> Table:
+    keys = {"loss": "Loss", "bits_per_byte": "Bits/byte"}
+    return Table(
+        "Loss in nats per token, and bits per byte, on held-out documents at the end of a phase.",
+        ["Source"],
+        [f"{title}, {name}" for name in phases for title in keys.values()],
+        [
+            [source, *(f"{p['validation'][source][k]:.3f}" for p in phases.values() for k in keys)]
+            for source in next(iter(phases.values()))["validation"]
+        ],
+    )
+
+
+def _curve(
+    phases: Mapping[str, Metrics],
+    starts: Mapping[str, int],
+    marks: Mapping[float, str],
+    series: str,
+    title: str,
+) -> str:
+    lines = []
+    for name, metrics in phases.items():
+        points = _POINTS * metrics.steps // sum(each.steps for each in phases.values())
+        own = thinned(metrics.series[series], max(points, _LEAST_POINTS), starts[name] + 1)
+        lines.append(own.line(name))
+    return line_chart(lines, title=title, x_label="Step", y_label=title, marks=marks)
+
+
+def _held_out_charts(
+    phases: Mapping[str, Metrics],
+    starts: Mapping[str, int],
+    marks: Mapping[float, str],
+    sources: Sequence[str],
+) -> Iterator[str]:
+    scores = {starts[n] + at: own for n, m in phases.items() for at, own in m.validation.items()}
+    lines = []
+    for source in sources:
+        own = {step: (each[source] or {}).get("bits_per_byte") for step, each in scores.items()}
+        if known := {step: score for step, score in own.items() if score is not None}:
+            lines.append(Line(source, [*known], [*known.values()]))
+    title, count = "Held-out bits per byte", math.ceil(len(lines) / _LINES_A_CHART)
+    for number in range(count):
+        shown = lines[len(lines) * number // count : len(lines) * (number + 1) // count]
+        yield line_chart(shown, title=title, x_label="Step", y_label=title, marks=marks)
+
+
+def _position_lines(phases: Json) -> Iterator[Line]:
+    for name, phase in phases.items():
+        if buckets := phase.get("loss_by_position"):
+            yield Line(name, [b["end"] for b in buckets], [b["loss"] for b in buckets])

@@ -1,0 +1,27 @@
+"""What may be published of a recipe's places."""
+
+import pytest
+
+from smokyquartz.reporting.public_recipe import public_place
+
+
+@pytest.mark.parametrize(
+    ("given", "public"),
+    [
+        ("raw/zh/*.json", "raw/zh/*.json"),
+        ("HuggingFaceFW/fineweb-edu", "HuggingFaceFW/fineweb-edu"),
+        ("/home/ann/raw/*.json", "…/*.json"),
+        ("~/raw/c4/", "…/c4"),
+        ("../../ann/c4.json", "…/c4.json"),
+        ("/home/ann/rules.py:drop", "…/rules.py:drop"),
+        ("file:///home/ann/c4.json", "…/c4.json"),
+        ("https://ann:pa/ss@example.org/a.json?sig=secret", "https://example.org/a.json"),
+        ("s3://key:secret@bucket/part-?.json", "s3://bucket/part-?.json"),
+        ("s3://ann:se::cret@bucket/a.json", "s3://bucket/a.json"),
+        ("abfs://box/a.json?sv=1&sig=se/cret", "abfs://box/a.json"),
+        ("zip://*.json::/home/ann/all.zip", "zip://*.json::…/all.zip"),
+        ("cache::ftp://ann:secret@example.org/a.json", "cache::ftp://example.org/a.json"),
+    ],
+)
+def test_a_place_loses_its_credentials_and_its_folders_outside_the_project(given, public):
+    assert public_place(given) == public

@@ -1,12 +1,17 @@
 """`quartz report`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import smokyquartz
 from smokyquartz.cli.shell import AsJson, show
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+    from smokyquartz.api.report import Report
 
 
 def report(
@@ -21,10 +26,12 @@ def report(
 
     Example: quartz report runs/demo
     """
+    show(smokyquartz.report(run, out), as_json, _render)
+
+
+def _render(made: "Report") -> "RenderableType":
+    from rich.console import Group
+
     from smokyquartz.cli.tables import unbroken
 
-    show(
-        smokyquartz.report(run, out),
-        as_json,
-        lambda made: unbroken(f"{made.file}: the report on {', '.join(made.stages)}"),
-    )
+    return Group(f"The report shows {', '.join(made.stages)}:", unbroken(f"  {made.file}"))

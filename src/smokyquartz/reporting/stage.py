@@ -44,7 +44,7 @@ def _spec(name: str, outputs: Outputs) -> Spec:
         f"the output of {stage}": digest_json([entry.spec.key, entry.digest()])
         for stage, entry in outputs.stages.items()
     }
-    return Spec(name, VERSION, outputs.recipe, inputs)
+    return Spec(name, VERSION, {}, {"the recipe": digest_json(outputs.recipe), **inputs})
 
 
 def _write(outputs: Outputs, store: Store, folder: Path) -> Output:

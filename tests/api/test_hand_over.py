@@ -10,8 +10,7 @@ from support import decode, edit, metrics, rows, sample_texts, write_jsonl
 
 from smokyquartz import Batches, QuartzError, build, export
 from smokyquartz.tokenizer.engine import Tokenizer
-from smokyquartz.tokens.shards import Packed
-from smokyquartz.training.step import batch_digest
+from smokyquartz.tokens.shards import Packed, batch_digest
 
 
 def test_json_lines_hold_each_document_under_its_split(built_run, tmp_path):

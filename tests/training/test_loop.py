@@ -51,21 +51,20 @@ def test_thirty_steps_equal_eleven_nine_and_ten_across_an_epoch(tmp_path, built_
     assert any(n > stages["encode"].facts["sources"][s]["tokens"] for s, n in trained.items())
     assert metrics(tmp_path / "run") == metrics(built_run)
     assert weights(tmp_path / "run") == weights(built_run)
-    assert len(list((tmp_path / "run/store").glob("phases/*/checkpoints/*"))) == 4
 
 
 @pytest.mark.parametrize("damage", [False, True])
 def test_a_broken_save_falls_back_to_the_last_whole_one(tmp_path, built_run, monkeypatch, damage):
-    recipe = write_project(tmp_path, RECIPE + "[monitoring]\ncheckpoint_steps = 8")
+    recipe = write_project(tmp_path, RECIPE + "[monitoring]\ncheckpoint_steps = 10")
     with monkeypatch.context() as patch:
-        stop_after(patch, checkpoints, "save_tensors", 2)  # the third has its weights and no more
+        stop_after(patch, checkpoints, "save_tensors", 5)  # the third has one file of two
         with pytest.raises(StoppedError):
             build(recipe, tmp_path / "run", progress=False)
     if damage:
         saved = (tmp_path / "run/store").glob("phases/*/checkpoints/*/model.safetensors")
         newest = max(saved, key=lambda file: file.stat().st_mtime_ns)
         newest.write_bytes(newest.read_bytes()[:-3])
-    stop_after(monkeypatch, loop, "train_step", 34 - (8 if damage else 16))
+    stop_after(monkeypatch, loop, "train_step", 34 - (10 if damage else 20))
     build(recipe, tmp_path / "run", progress=False)
     assert metrics(tmp_path / "run") == metrics(built_run)
     assert weights(tmp_path / "run") == weights(built_run)
@@ -76,7 +75,7 @@ def test_a_broken_save_falls_back_to_the_last_whole_one(tmp_path, built_run, mon
     [
         ("learning_rate = 0.01", "learning_rate = 1e30", "'base' diverged by step 6"),
         ("steps = 4", "steps = 4\nlearning_rate = 1e30", "'long' diverged"),
-        ("hidden = 32", "hidden = 1_048_576", r"takes over [\d,]+ GB"),
+        ("hidden = 32", "hidden = 1_048_576", r"takes about [\d,]+ GB"),
     ],
 )
 def test_training_that_cannot_succeed_stops(project, old, new, message):

@@ -1,9 +1,10 @@
-"""Hand a run's corpus or tokens over to another trainer."""
+"""Hand a run's corpus, its tokens or one of its checkpoints over to other programs."""
 
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from os import PathLike
@@ -18,8 +19,12 @@ from smokyquartz.schema import CORPUS, TRAIN, VALIDATION
 from smokyquartz.store.run import Run
 from smokyquartz.tokens.megatron import write_megatron
 from smokyquartz.tokens.shards import token_shards
+from smokyquartz.training.course import open_course
+from smokyquartz.training.history import checkpoints_of
+from smokyquartz.training.metrics import METRICS_FILE
 from smokyquartz.workers import Workers
 
+_FORMATS = ("jsonl", "megatron", "model")
 _UNFINISHED = ".unfinished-"
 _SPLITS = (TRAIN, VALIDATION)  # withheld documents are in neither
 
@@ -27,39 +32,81 @@ _SPLITS = (TRAIN, VALIDATION)  # withheld documents are in neither
 @dataclass(frozen=True)
 class Export:
     folder: Path
-    documents: dict[str, int]  # by split
+    documents: dict[str, int]  # by split, of a corpus or its tokens
     files: list[str]
+    phase: str | None = None  # of a model
+    step: int | None = None
 
 
 def export(
     run: str | PathLike[str],
     out: str | PathLike[str],
     *,
-    format: str = "jsonl",
+    format: str | None = None,
+    phase: str | None = None,
+    step: int | None = None,
     workers: int | None = None,
     progress: bool = True,
 ) -> Export:
-    """Write `train/` and `validation/` in the new folder `out`, as `jsonl` or for `megatron`."""
-    writers: dict[str, Callable[[Run, Path], Counter[str]]] = {
-        "jsonl": partial(_write_jsonl, workers),
-        "megatron": _write_megatron,
-    }
-    if format not in writers:
-        raise QuartzError(f"There is no format '{format}'. {suggestion(format, writers)}")
-    out = Path(out)
+    """Fill the new folder `out`: with `train/` and `validation/`, as `jsonl` or for `megatron`.
+
+    Or as a Llama folder, with the `model` of a kept checkpoint: by default the last one of the last
+    phase that has any. Without `format`, a `phase` or a `step` means `model`, and neither `jsonl`.
+    """
+    names_a_checkpoint = phase is not None or step is not None
+    format, out = format or ("model" if names_a_checkpoint else "jsonl"), Path(out)
+    if format not in _FORMATS:
+        raise QuartzError(f"There is no format '{format}'. {suggestion(format, _FORMATS)}")
+    if names_a_checkpoint and format != "model":
+        raise QuartzError(f"--phase and --step choose a model. Leave them out for '{format}'.")
+    opened, documents = Run(Path(run)), {}
+    with shown(progress), _appearing_whole(out) as staging:
+        if format == "model":
+            phase, step = _write_model(opened, phase, step, staging)
+        else:
+            write = partial(_write_jsonl, workers) if format == "jsonl" else _write_megatron
+            written = write(opened, staging)
+            documents = {split: written[split] for split in _SPLITS}
+    files = sorted(path.relative_to(out).as_posix() for path in out.rglob("*") if path.is_file())
+    return Export(out, documents, files, phase, step)
+
+
+@contextmanager
+def _appearing_whole(out: Path) -> Iterator[Path]:
+    """Out of sight until it is whole, so that half an export cannot be taken for one."""
     if out.is_file() or any(not path.name.startswith(_UNFINISHED) for path in out.glob("*")):
         raise QuartzError(f"{out} is not empty. Give --out a new folder.")
     out.mkdir(parents=True, exist_ok=True)
     for left_by_a_kill in out.iterdir():
         shutil.rmtree(left_by_a_kill)
-    # Out of sight until it is whole, so that half an export cannot be taken for one.
-    with shown(progress), tempfile.TemporaryDirectory(prefix=_UNFINISHED, dir=out) as scratch:
-        staging = Path(scratch, "export")
-        documents = writers[format](Run(Path(run)), staging)
-        for folder in staging.glob("*"):
-            folder.rename(out / folder.name)
-    files = sorted(path.relative_to(out).as_posix() for path in out.glob("*/*"))
-    return Export(out, {split: documents[split] for split in _SPLITS}, files)
+    with tempfile.TemporaryDirectory(prefix=_UNFINISHED, dir=out) as scratch:
+        yield (staging := Path(scratch, "export"))
+        for path in staging.glob("*"):
+            path.rename(out / path.name)
+
+
+def _write_model(run: Run, phase: str | None, step: int | None, out: Path) -> tuple[str, int]:
+    course = open_course(run)
+    plans = course.schedule.plans if phase is None else [course.schedule.plan(phase)]
+    saved = {plan.name: checkpoints_of(run.store, course.keys[plan.name]) for plan in plans}
+    found = [(p, e) for p in plans for e in saved[p.name] if step in (None, e.facts["step"])]
+    if not found:
+        kept = "; ".join(
+            f"'{name}' has {', '.join(str(e.facts['step']) for e in entries) or 'none'}"
+            for name, entries in saved.items()
+        )
+        raise QuartzError(
+            f"{run.folder} has no such checkpoint. Of the steps that are kept, {kept}. "
+            "monitoring.keep_steps says which ones a build keeps."
+        )
+    if step is not None and len({plan.name for plan, _ in found}) > 1:
+        raise QuartzError(f"More than one phase has kept step {step}. Say which with --phase.")
+    from smokyquartz.training.finish import write_llama_folder  # which imports torch
+
+    plan, checkpoint = found[-1]
+    write_llama_folder(course, plan, checkpoint.folder, out)
+    shutil.copyfile(checkpoint.folder / METRICS_FILE, out / METRICS_FILE)
+    return plan.name, checkpoint.facts["step"]
 
 
 def _write_jsonl(worker_count: int | None, run: Run, out: Path) -> Counter[str]:
@@ -92,7 +139,7 @@ def _write_megatron(run: Run, out: Path) -> Counter[str]:
         for split in _SPLITS:
             for source, shards in token_shards(encoded, split).items():
                 # Megatron cannot map an empty file.
-                if filled := [(s, corpus[s.number]) for s in shards if any(s.streams)]:
+                if filled := [(s, corpus[s.number]) for s in shards if s.tokens]:
                     written[split] += write_megatron(out / split / source, filled)
-                bar.update(min(bar.done + sum(sum(s.streams) for s in shards), bar.total))
+                bar.update(min(bar.done + sum(s.tokens for s in shards), bar.total))
     return written

@@ -1,64 +1,142 @@
-"""A phase's checkpoints: weights, optimizer state and the metrics so far, each saved whole."""
+"""Save checkpoints in the background, and keep the last two whole and some earlier weights.
 
+Every process writes its own files to one folder in the store's scratch. When all have said so on
+the team's board, the first makes them an entry.
+"""
+
+import json
 import os
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Self
 
 import torch
-from safetensors.torch import load_file
+from torch import Tensor
 
-from smokyquartz.model.folder import save_tensors, save_weights
 from smokyquartz.model.llama import Llama
+from smokyquartz.model.tensors import save_tensors
 from smokyquartz.store.entries import Entry, Output, Store
-from smokyquartz.store.files import Json
+from smokyquartz.store.files import Json, describe, link
 from smokyquartz.store.spec import Spec
-from smokyquartz.training.history import checkpoints_name
+from smokyquartz.tokens.phases import PhasePlan
+from smokyquartz.training.course import Course
+from smokyquartz.training.history import checkpoints_name, checkpoints_of
 from smokyquartz.training.metrics import METRICS_FILE, write_metrics
+from smokyquartz.training.parallel.team import Team
+from smokyquartz.training.state import is_optimizer_file, snapshot
 
-_OPTIMIZER_FILE = "optimizer.safetensors"
 _VERSION = 1
-_KEPT = 2  # the second is there in case the newest is damaged
-_LEAST_SECONDS_APART, _MOST_TIME_SHARE = 20, 0.02
+_WHOLE = 2  # the second is there in case the newest is damaged
+_LEAST_SECONDS_APART, _MOST_TIME_SHARE = 20, 0.05
+_KEPT_IN_A_PHASE, _LEAST_STEPS_APART = 10, 10
+_POLL_SECONDS = 0.02
 
 
 class Checkpoints:
-    def __init__(self, store: Store, phase_key: str, every_steps: int | None) -> None:
-        self._store, self._name, self._every = store, checkpoints_name(phase_key), every_steps
-        self.saved = sorted(store.all_named(self._name), key=lambda entry: entry.facts["step"])
+    """Leaving its `with` block waits for the save that is under way."""
+
+    def __init__(self, store: Store, course: Course, plan: PhasePlan, team: Team) -> None:
+        self._store, self._course, self._plan, self._team = store, course, plan, team
+        self._every = course.training.monitoring.checkpoint_steps
+        self._keep_every = course.training.monitoring.keep_steps or max(
+            -(-plan.steps // _KEPT_IN_A_PHASE), _LEAST_STEPS_APART
+        )
         self._due_at = time.monotonic() + _LEAST_SECONDS_APART
+        self._writer, self._failed = ThreadPoolExecutor(1), threading.Event()
+        self._saving: Future[None] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind:
+            self._failed.set()  # the others' files may never come
+        self._writer.shutdown()
+        if self._saving and not kind:
+            self._saving.result()
 
     def due(self, step: int) -> bool:
-        return step % self._every == 0 if self._every else time.monotonic() >= self._due_at
+        """The clock is the first process's alone. Raises what the last save raised."""
+        if self._saving and self._saving.done():
+            self._saving.result()
+        if step % self._keep_every == 0 or step in (*self._plan.forks, self._plan.steps):
+            return True
+        if self._every:
+            return step % self._every == 0
+        return self._team.rank == 0 and time.monotonic() >= self._due_at
 
-    def save(self, model: Llama, optimizer: torch.optim.Optimizer, metrics: Sequence[Json]) -> None:
-        def write(folder: Path) -> Output:
-            save_weights(model, folder)
-            state = {
-                f"{name}:{key}": value
-                for name, weight in model.named_parameters()
-                for key, value in optimizer.state[weight].items()
-            }
-            save_tensors(state, folder / _OPTIMIZER_FILE)
-            with (folder / METRICS_FILE).open("w") as lines:
-                write_metrics(lines, metrics)
-            for file in folder.iterdir():  # on the disk before an older checkpoint goes
-                with file.open("rb") as opened:
-                    os.fsync(opened)
-            return Output(metrics[-1])
+    def save(self, model: Llama, optimizer: torch.optim.Optimizer, history: Sequence[Json]) -> None:
+        """Training stands still only for a copy into the host's memory."""
+        if self._saving:
+            self._saving.result()  # so that there is never more than one copy
+        self._due_at = float("inf")
+        files = snapshot(model, optimizer, self._team)
+        self._saving = self._writer.submit(self._write, files, list(history))
 
-        started = time.monotonic()
-        self.saved.append(
-            self._store.make(Spec(self._name, _VERSION, {"step": len(metrics)}), write)
-        )
-        while len(self.saved) > _KEPT:
-            self._store.discard(self.saved.pop(0))
+    def _write(self, files: dict[str, dict[str, Tensor]], history: list[Json]) -> None:
+        started, team, step = time.monotonic(), self._team, len(history)
+        name = checkpoints_name(key := self._course.key_at(self._plan.name, step))
+        folder = self._store.scratch / f"{key}-{step}"
+        folder.mkdir(exist_ok=True)
+        described = {}
+        while files:
+            file, tensors = files.popitem()
+            save_tensors(tensors, folder / file)
+            described[file] = _made_safe(folder / file)
+        notes = [f"saved {step} {rank}" for rank in range(team.layout.devices)]
+        team.board.set(notes[team.rank], json.dumps(described))
+        if team.rank:
+            return
+        with (folder / METRICS_FILE).open("w") as lines:
+            write_metrics(lines, history)
+        described[METRICS_FILE] = _made_safe(folder / METRICS_FILE)
+        while not team.board.check(notes):  # `wait` would keep the board from other threads
+            if self._failed.wait(_POLL_SECONDS):
+                return
+        for note in notes:
+            described |= json.loads(team.board.get(note))
+        # Variants of the phase part at a fork, and should all go on from it exactly.
+        keep = "all" if step in self._plan.forks else "weights" * (step % self._keep_every == 0)
+        facts = {"step": step, "whole": True, "keep": keep or "nothing"}
+        self._enter(name, folder, described, facts, Path.rename)
+        folder.rmdir()
+        self._thin_out()
         took = time.monotonic() - started
         self._due_at = time.monotonic() + max(_LEAST_SECONDS_APART, took / _MOST_TIME_SHARE)
 
+    def _thin_out(self) -> None:
+        saved = checkpoints_of(self._store, self._course.keys[self._plan.name])
+        for entry in [entry for entry in saved if entry.facts["whole"]][:-_WHOLE]:
+            if entry.facts["keep"] == "all":
+                continue
+            if entry.facts["keep"] == "weights":
+                files = {n: f for n, f in entry.files.items() if not is_optimizer_file(Path(n))}
+                facts = entry.facts | {"whole": False}
+                self._enter(entry.spec.name, entry.folder, files, facts, link)
+            self._store.discard(entry)
 
-def restore_optimizer(checkpoint: Entry, model: Llama, optimizer: torch.optim.Optimizer) -> None:
-    weights = dict(model.named_parameters())
-    for label, value in load_file(checkpoint.folder / _OPTIMIZER_FILE).items():
-        name, key = label.split(":")
-        optimizer.state[weights[name]][key] = value.to(weights[name].device, copy=True)
+    def _enter(
+        self,
+        name: str,
+        source: Path,
+        files: dict[str, Json],
+        facts: Json,
+        bring: Callable[[Path, Path], object],
+    ) -> Entry:
+        def fill(folder: Path) -> Output:
+            for file in files:
+                bring(source / file, folder / file)
+            return Output(facts, described=files)
+
+        settings = {"step": facts["step"], "whole": facts["whole"]}
+        return self._store.make(Spec(name, _VERSION, settings), fill)
+
+
+def _made_safe(file: Path) -> Json:
+    """On the disk before an older checkpoint goes."""
+    with file.open("rb") as opened:
+        os.fsync(opened)
+    return describe(file)

@@ -1,32 +1,30 @@
 """A finished phase as a Hugging Face folder, with its scores on the present held-out text."""
 
-import math
-import shutil
 from pathlib import Path
 
 from smokyquartz.model.device import best_device
-from smokyquartz.model.folder import WEIGHTS_FILE, load_llama
+from smokyquartz.model.folder import copy_weights, load_llama
 from smokyquartz.store.entries import Output
 from smokyquartz.tokens.phases import PhasePlan
 from smokyquartz.training.course import Course
 from smokyquartz.training.description import describe_model
 from smokyquartz.training.metrics import METRICS_FILE, diverged, read_metrics, write_metrics
-from smokyquartz.training.validation import Validation
+from smokyquartz.training.parallel.team import Team
+from smokyquartz.training.validation import Validation, held_out_digest
 
 
 def write_model_folder(course: Course, plan: PhasePlan, trained: Path, out: Path) -> Output:
     """`trained` holds the weights and the metrics after the phase's last step."""
-    shape = course.shape(plan)
-    scores = Validation(course, plan.context).measure(load_llama(trained, shape, best_device()))
-    if not all(math.isfinite(score["loss"]) for score in scores.values()):
+    shape, history = course.shape(plan), read_metrics(trained)
+    if history[-1].get("held_out_digest") != held_out_digest(course):
+        team = Team(best_device())
+        model = load_llama(trained, shape, team.device)
+        history[-1] |= Validation(course, plan, team).measure(model)
+    if any(score["loss"] is None for score in history[-1]["validation"].values()):
         raise diverged(plan.name, plan.steps)
-    history = read_metrics(trained)
-    history[-1]["validation"] = scores
 
     folder = out / "models" / plan.name
-    describe_model(course, plan, folder)
-    # A copy, not a link: a program that saves over the public model must not reach the checkpoint.
-    shutil.copyfile(trained / WEIGHTS_FILE, folder / WEIGHTS_FILE)
+    write_llama_folder(course, plan, trained, folder)
     with (folder / METRICS_FILE).open("w") as file:
         write_metrics(file, history)
     totals = {
@@ -35,3 +33,10 @@ def write_model_folder(course: Course, plan: PhasePlan, trained: Path, out: Path
         "skipped_steps": sum("skipped" in metrics for metrics in history),
     }
     return Output(history[-1] | totals)
+
+
+def write_llama_folder(course: Course, plan: PhasePlan, weights: Path, folder: Path) -> None:
+    """From any checkpoint of the phase, the same bytes whichever layout saved it."""
+    describe_model(course, plan, folder)
+    # A copy, not a link: a program that saves over the public model must not reach the checkpoint.
+    copy_weights(weights, course.shape(plan), folder)

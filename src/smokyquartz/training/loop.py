@@ -1,71 +1,117 @@
-"""The training loop, the same for every phase."""
+"""The training loop, the same for every phase and for every process of a team."""
 
 import time
-from pathlib import Path
+from collections.abc import Callable
 
-from smokyquartz import progress
-from smokyquartz.model.device import best_device, check_room, keep_freed_memory
-from smokyquartz.model.folder import load_llama
-from smokyquartz.model.llama import new_llama
-from smokyquartz.store.run import Run
-from smokyquartz.tokens.phases import PhasePlan
-from smokyquartz.training.checkpoints import Checkpoints, restore_optimizer
+import torch
+
+from smokyquartz.errors import QuartzError
+from smokyquartz.model.device import keep_freed_memory
+from smokyquartz.model.llama import Llama
+from smokyquartz.store.entries import Store
+from smokyquartz.store.files import Json
+from smokyquartz.training.checkpoints import Checkpoints
 from smokyquartz.training.course import Course
-from smokyquartz.training.metrics import (
-    METRICS_FILE,
-    diverged,
-    mostly_skipped,
-    read_metrics,
-    write_metrics,
-)
-from smokyquartz.training.step import learning_rate, micro_batches, new_optimizer, train_step
+from smokyquartz.training.feed import Batch, batches
+from smokyquartz.training.metrics import mostly_skipped, read_metrics
+from smokyquartz.training.optimizer import new_optimizer
+from smokyquartz.training.order import Order, noting_sigterm
+from smokyquartz.training.parallel.sharding import meta_stage, place
+from smokyquartz.training.parallel.team import Team
+from smokyquartz.training.peak import peak_flops
+from smokyquartz.training.speed import speed_up
+from smokyquartz.training.state import fill_optimizer, fill_weights
+from smokyquartz.training.step import train_step
 from smokyquartz.training.validation import Validation
 
+_REPLAYED_STEPS = 20  # about as far back as the optimizers' averages remember
 
-def train_phase(course: Course, plan: PhasePlan, key: str, weights: Path | None, run: Run) -> Path:
-    """Go on from the last checkpoint, or else from `weights`. Gives the last one's folder."""
+
+def train(
+    course: Course, order: Order, store: Store, team: Team, report: Callable[[Json], None]
+) -> None:
+    """Train until the phase ends, it diverges or SIGTERM comes, and `report` each step's metrics.
+
+    All processes return together, after the last checkpoint is in the store.
+    """
     keep_freed_memory()
-    monitoring, shape, device = course.training.monitoring, course.shape(plan), best_device()
-    check_room(course.training.model.parameters(shape.vocabulary), device)
-    checkpoints = Checkpoints(run.store, key, monitoring.checkpoint_steps)
-    last = checkpoints.saved[-1] if checkpoints.saved else None
-    if start := last.folder if last else weights:
-        model = load_llama(start, shape, device)
-    else:
-        model = new_llama(shape, course.training.seed).to(device)
-    optimizer = new_optimizer(model)
-    history = read_metrics(last.folder) if last else []
-    if last:
-        restore_optimizer(last, model, optimizer)
-        progress.say(f"train {plan.name}: going on after step {len(history):,}")
+    try:
+        _train(course, order, store, team, report)
+    except torch.OutOfMemoryError as error:
+        raise QuartzError(
+            f"The device ran out of memory with {order.layout}. Free it of other programs, or try "
+            "--micro-batch 1, --recompute, --sequence or more devices. Checkpoints are kept."
+        ) from error
+    team.sum(0)
 
-    validation, begin = Validation(course, plan.context), course.tokenizer.facts["begin"]
+
+def _train(
+    course: Course, order: Order, store: Store, team: Team, report: Callable[[Json], None]
+) -> None:
+    plan = course.schedule.plan(order.phase)
+    model, optimizer, history = _restore(course, order, team)
+    steps = range(len(history) + 1, plan.steps + 1)
+    validation, (peak,) = Validation(course, plan, team), team.sum(peak_flops(team.device))
     # Ten times a phase, or fewer if that would take more than about a tenth of the time.
     affordable = 3 * validation.tokens // plan.batch_tokens
-    validate_every = monitoring.validation_steps or max(plan.steps // 10, affordable, 1)
+    usual = max(plan.steps // 10, affordable, 1)
+    validate_every = course.training.monitoring.validation_steps or usual
 
-    size = plan.batch_tokens
-    with (
-        run.open_live(f"models/{plan.name}/{METRICS_FILE}") as log,
-        progress.track(
-            f"train {plan.name}", plan.steps * size, "tokens", len(history) * size
-        ) as bar,
-    ):
-        write_metrics(log, history)
-        for step in range(len(history) + 1, plan.steps + 1):
-            started = time.monotonic()
-            parts = micro_batches(model, course.schedule.pieces(plan.name, step), begin)
-            metrics = train_step(model, optimizer, list(parts), learning_rate(plan, step))
-            metrics = {"step": step, **metrics}
-            metrics["tokens_per_second"] = round(size / (time.monotonic() - started))
-            if step % validate_every == 0 and step < plan.steps:  # the model's folder has the last
-                metrics["validation"] = validation.measure(model)
+    with noting_sigterm() as sigterm, Checkpoints(store, course, plan, team) as checkpoints:
+        started = time.monotonic()
+        for step, batch in zip(steps, batches(course, plan, steps, team), strict=True):
+            metrics = {"step": step} | train_step(
+                model, optimizer, batch.parts, plan.rate(step), team
+            )
+            metrics |= _tally(batch, team, time.monotonic() - started, peak)
+            if order.step and not order.whole and step == steps[0]:
+                metrics["optimizer_rebuilt"] = True
+            if change := plan.change_at(step):
+                metrics["change"] = change
+            if step == plan.steps:
+                metrics |= validation.measure(model)
+            elif step % validate_every == 0:
+                metrics["validation"] = validation.measure(model)["validation"]
             history.append(metrics)
-            write_metrics(log, [metrics])
+            report(metrics)
             if mostly_skipped(history, plan.steps):
-                raise diverged(plan.name, step)
-            if step == plan.steps or checkpoints.due(step):
+                break
+            stop, save = team.sum(sigterm.is_set(), checkpoints.due(step))
+            started = time.monotonic()
+            if stop or save:
                 checkpoints.save(model, optimizer, history)
-            state = "skipped" if metrics["loss"] is None else f"loss {metrics['loss']:.3f}"
-            bar.update(step * size, f"step {step:,}/{plan.steps:,}  {state}")
-    return checkpoints.saved[-1].folder
+            if stop:
+                break
+
+
+def _restore(
+    course: Course, order: Order, team: Team
+) -> tuple[Llama, torch.optim.Optimizer, list[Json]]:
+    plan, layout = course.schedule.plan(order.phase), team.layout
+    history = read_metrics(order.weights) if order.weights and order.step else []
+    model = meta_stage(course.shape(plan), team.stage, layout.pipeline)
+    tokens = (plan.steps - order.step) * plan.batch_tokens
+    speed_up(model, tokens // layout.stage_devices, team.device)
+    place(model, team)
+    fill_weights(model, order.weights, course.training.seed, team)
+    optimizer = new_optimizer(model, plan.optimizer)
+    if order.weights and order.whole:
+        fill_optimizer(optimizer, model, order.weights, team)
+    else:
+        # An optimizer that knows no gradients would jolt trained weights at the full rate.
+        replayed = range(1, order.step + 1)[-_REPLAYED_STEPS:]
+        for batch in batches(course, plan, replayed, team):
+            train_step(model, optimizer, batch.parts, 0.0, team)
+    return model, optimizer, history
+
+
+def _tally(batch: Batch, team: Team, seconds: float, peak: float) -> Json:
+    """Every process of a lane has read its batch, and one of them counts it."""
+    own = (*divmod(batch.digest, 2**32), batch.tokens, batch.flops)  # halves add up exactly
+    counts = team.is_first and team.seat == 0
+    high, low, tokens, flops = team.sum(*(value * counts for value in own))
+    return {
+        "batch_digest": f"{((int(high) << 32) + int(low)) % 2**64:016x}",
+        "tokens_per_second": round(tokens / seconds),
+        "mfu": round(flops / seconds / peak, 4),
+    }

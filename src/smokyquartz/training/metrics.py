@@ -30,5 +30,6 @@ def mostly_skipped(history: Sequence[Json], steps: int) -> bool:
 def diverged(phase: str, step: int) -> QuartzError:
     return QuartzError(
         f"The phase '{phase}' diverged by step {step}: its loss or gradient is no longer finite. "
-        "Lower its learning_rate."
+        "Lower its learning_rate, or keep the steps before the trouble with a [[phases.changes]] "
+        "table that lowers it from a later step."
     )

@@ -9,32 +9,34 @@ from smokyquartz.store.spec import Spec
 from smokyquartz.store.stage import Stage, Workshop
 from smokyquartz.training.course import Course
 from smokyquartz.training.history import finished_models, model_name
+from smokyquartz.training.parallel.layout import Layout
 
 _FOLDER_VERSION = 1
 
 
-def train_stage(course: Course, run: Run) -> Stage:
-    return Stage(course.spec(), partial(_train, course, run))
+def train_stage(course: Course, run: Run, layout: Layout | None = None) -> Stage:
+    return Stage(course.spec(), partial(_train, course, run, layout or Layout()))
 
 
-def _train(course: Course, run: Run, workshop: Workshop, _: Path) -> Output:
+def _train(course: Course, run: Run, layout: Layout, workshop: Workshop, _: Path) -> Output:
     # torch takes seconds to import, and a build with nothing to train should not wait for it.
     from smokyquartz.training.finish import write_model_folder
-    from smokyquartz.training.loop import train_phase
+    from smokyquartz.training.phase import train_phase
 
     workshop.workers.close()  # idle, they would hold memory for days
     models: list[Entry] = []
     for name, key in course.phase_keys().items():
         plan = course.schedule.plan(name)
-        spec = Spec(model_name(key), _FOLDER_VERSION, {"name": name}, course.folder_inputs())
+        spec = Spec(
+            model_name(key), _FOLDER_VERSION, course.folder_settings(plan), course.folder_inputs()
+        )
         if not (model := run.store.find(spec)):
             run.publish("models", *models)
             if finished := finished_models(run.store, key):
                 trained = _folder(finished[0])
             else:
-                trained = train_phase(
-                    course, plan, key, _folder(models[-1]) if models else None, run
-                )
+                before = _folder(models[-1]) if models else course.start
+                trained = train_phase(course, plan, before, run, layout)
             model = run.store.make(spec, partial(write_model_folder, course, plan, trained))
         models.append(model)
     return Output({"phases": {m.spec.settings["name"]: m.facts for m in models}}, models)

@@ -1,88 +1,90 @@
-"""One optimizer step: AdamW on the gradient of a whole batch, gathered in parts that fit."""
+"""One optimizer step on the gradient of a whole batch, gathered in micro-batches that fit."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
+from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from smokyquartz.model.attention import within_documents
 from smokyquartz.model.device import mixed_precision
 from smokyquartz.model.llama import Llama
-from smokyquartz.model.loss import summed_loss
 from smokyquartz.store.files import Json
-from smokyquartz.tokens.phases import PhasePlan
-from smokyquartz.tokens.shards import Packed, Piece, batch_digest, read_pieces
+from smokyquartz.tokens.shards import NO_LOSS, Packed
+from smokyquartz.training.parallel.pipeline import forward_and_backward
+from smokyquartz.training.parallel.sequence import across_devices
+from smokyquartz.training.parallel.sharding import hold_gradients, own_gradients
+from smokyquartz.training.parallel.team import Team
+from smokyquartz.training.speed import at_once, side_by_side
 
-_BETAS, _WEIGHT_DECAY, _CLIP = (0.9, 0.95), 0.1, 1.0  # the paper's
-_FINAL_RATE_SHARE = 0.1
-# Tokens x layers x hidden in one micro-batch, which its activations' memory follows.
-_ACTIVATIONS = {"cpu": 2**21, "cuda": 2**27}
-
-
-def new_optimizer(model: Llama) -> torch.optim.AdamW:
-    weights = list(model.parameters())
-    groups = [
-        {"params": [w for w in weights if w.ndim > 1], "weight_decay": _WEIGHT_DECAY},
-        {"params": [w for w in weights if w.ndim == 1], "weight_decay": 0.0},  # the norms' gains
-    ]
-    return torch.optim.AdamW(groups, betas=_BETAS, fused=True)
-
-
-def learning_rate(plan: PhasePlan, step: int) -> float:
-    """A linear warm-up, then a cosine down to a tenth."""
-    if step <= plan.warmup_steps:
-        return plan.learning_rate * step / plan.warmup_steps
-    cosine = math.cos(math.pi * (step - plan.warmup_steps) / (plan.steps - plan.warmup_steps))
-    return plan.learning_rate * (_FINAL_RATE_SHARE + (1 - _FINAL_RATE_SHARE) * (1 + cosine) / 2)
-
-
-def micro_batches(model: Llama, pieces: Iterable[Piece], begin: int) -> Iterator[Packed]:
-    """Pieces do not see each other, so a batch can be cut between any two."""
-    shape, device = model.shape, model.output_weight.device.type
-    most = (
-        max(_ACTIVATIONS[device] // (shape.layers * shape.hidden * shape.context), 1)
-        * shape.context
-    )
-    part: list[Piece] = []
-    tokens = 0
-    for piece in pieces:
-        if tokens + piece.length > most:
-            yield read_pieces(part, begin)
-            part, tokens = [], 0
-        part.append(piece)
-        tokens += piece.length
-    if part:
-        yield read_pieces(part, begin)
-
-
-def run_model(model: Llama, packed: Packed) -> tuple[Tensor, Tensor, Tensor]:
-    """The states, the output weight and the targets: what a loss is taken from."""
-    inputs, positions, targets = (
-        torch.from_numpy(array).to(model.output_weight.device)
-        for array in (packed.inputs, packed.positions(), packed.targets)
-    )
-    return model(inputs, positions, within_documents(packed.lengths)), model.output_weight, targets
+_CLIP = 1.0  # the paper's
 
 
 def train_step(
-    model: Llama, optimizer: torch.optim.Optimizer, parts: Sequence[Packed], rate: float
+    model: Llama,
+    optimizer: torch.optim.Optimizer,
+    parts: Sequence[Packed],
+    rate: float,
+    team: Team | None = None,
 ) -> Json:
-    """Update the weights, unless the gradient is not finite, and give the step's metrics."""
-    device = model.output_weight.device
-    targets = sum(len(packed.targets) for packed in parts)
-    loss = torch.zeros((), device=device)
+    """Update the weights from this lane's micro-batches, unless any gradient is not finite."""
+    team = team or Team(model.output_weight.device)
+    layout = team.layout
+    own = sum(int(np.count_nonzero(packed.targets != NO_LOSS)) for packed in parts)
+    targets = max(team.sum(own)[0] / (layout.pipeline * layout.sequence), 1)
+
+    def forward(number: int, states: Tensor | None) -> Tensor:
+        with mixed_precision(team.device):
+            states, wanted = run_model(model, parts[number], states, team)
+            if not team.is_last:
+                return states
+            # FSDP2 takes the mean of its devices' gradients.
+            return model.loss(states, wanted) * (layout.stage_devices / targets)
+
     optimizer.zero_grad()
-    for packed in parts:
-        with mixed_precision(device):
-            share = summed_loss(*run_model(model, packed)) / targets
-        torch.autograd.backward(share)
-        loss += share.detach()
-    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), _CLIP).item()
-    metrics = {"learning_rate": rate, "batch_digest": batch_digest(parts)}
-    if not math.isfinite(norm + loss.item()):
-        return {"loss": None, "skipped": True} | metrics
+    alone_on_cpu = layout.devices == 1 and team.device.type == "cpu"
+    if alone_on_cpu and (count := at_once(model, [len(packed.inputs) for packed in parts])) > 1:
+        share = side_by_side(model, lambda number: forward(number, None), len(parts), count)
+    else:
+        hold = partial(hold_gradients, model, team)
+        share = forward_and_backward(team, state_sizes(model, parts, team), forward, hold)
+    gradients, originals = own_gradients(model, team)
+    own_norm = torch.nn.utils.get_total_norm(originals).item()
+    loss, squares = team.sum(share.item() / layout.stage_devices, own_norm**2 * (team.replica == 0))
+    if not math.isfinite(loss + squares):  # the sums are the same everywhere, so all skip
+        return {"loss": None, "skipped": True, "learning_rate": rate}
+    if (norm := math.sqrt(squares)) > _CLIP:
+        torch._foreach_mul_(gradients, _CLIP / norm)
     for group in optimizer.param_groups:
         group["lr"] = rate
     optimizer.step()
-    return {"loss": loss.item(), "gradient_norm": norm} | metrics
+    return {"loss": loss, "gradient_norm": norm, "learning_rate": rate}
+
+
+def state_sizes(model: Llama, parts: Sequence[Packed], team: Team) -> list[tuple[int, int]]:
+    return [(-(-len(p.inputs) // team.layout.sequence), model.shape.hidden) for p in parts]
+
+
+def run_model(
+    model: Llama, packed: Packed, states: Tensor | None, team: Team
+) -> tuple[Tensor, Tensor]:
+    """The states and targets of this process's tokens, from the `states` of the stage before."""
+    table = torch.from_numpy(own_tokens(packed, team))
+    if team.device.type == "cuda":  # from pinned memory, a copy does not wait for the device
+        table = table.pin_memory().to(team.device, non_blocking=True)
+    inputs, positions, targets = table
+    padding = len(inputs) * team.layout.sequence - len(packed.inputs)
+    attend = within_documents([*packed.lengths, *[padding] * (padding > 0)], team.device)
+    if team.row_group:
+        attend = across_devices(attend, team.row_group)
+    return model(inputs if states is None else states, positions, attend), targets
+
+
+def own_tokens(packed: Packed, team: Team) -> np.ndarray:
+    """[3, T]: inputs, positions and targets. The last device of a row is padded like the rest."""
+    seats = team.layout.sequence
+    table = np.stack([packed.inputs, packed.positions(), packed.targets])
+    padding = np.tile([[0], [0], [NO_LOSS]], -len(packed.inputs) % seats)
+    return np.ascontiguousarray(np.hsplit(np.hstack([table, padding]), seats)[team.seat])

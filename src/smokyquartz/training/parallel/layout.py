@@ -8,9 +8,11 @@ from smokyquartz.errors import QuartzError
 from smokyquartz.model.shape import Shape
 
 # Tokens x hidden in a micro-batch, beyond which a larger one is no faster.
-_ENOUGH = {"cpu": 2**19, "cuda": 2**25}
+_ENOUGH = {"cpu": 2**19, "cuda": 2**26}
 _PROGRAM_BYTES = {"cpu": 800 * 10**6, "cuda": 10**9}
 _LOGITS_AT_ONCE = {"cpu": 2**21, "cuda": 2**28}
+# Vectors that a layer keeps of each token for its gradient, beside four of its feed-forward size.
+_KEPT_STATES = {"cpu": 20, "cuda": 10}
 _USABLE = 0.85  # of a device's memory: the rest is for fragmentation, and the estimate's error
 
 
@@ -53,6 +55,15 @@ class Layout:
         """Into how many parts each weight is cut."""
         return self.stage_devices // (self.replicas or 1)
 
+    def __str__(self) -> str:
+        """As the options that would give it."""
+        counts = {
+            name: getattr(self, name) for name in ("devices", "pipeline", "sequence", "replicas")
+        }
+        options = [f"--{name} {count}" for name, count in counts.items() if (count or 1) > 1]
+        options += [f"--micro-batch {self.micro_batch}"] if self.micro_batch else []
+        return " ".join(options + ["--recompute"] * bool(self.recompute))
+
     def check(self, shape: Shape) -> None:
         if self.pipeline > shape.layers:
             raise QuartzError(
@@ -76,11 +87,12 @@ def step_flops(shape: Shape, lengths: Iterable[int]) -> int:
     return sum(6 * multiplying * n + per_pair * n * (n + 1) // 2 for n in lengths)
 
 
-def memory_per_device(shape: Shape, layout: Layout, kind: str = "cuda") -> int:
+def memory_per_device(shape: Shape, layout: Layout, kind: str = "cuda", bf16: bool = True) -> int:
     """An estimate in bytes for the fullest device, of the `kind` "cuda" or "cpu"."""
     layer, table = _layer_matrices(shape), shape.vocabulary * shape.hidden
     tokens = (layout.micro_batch or 1) * shape.context // layout.sequence
-    kept = tokens * (28 * shape.hidden + 8 * shape.intermediate)  # by a layer, for its gradient
+    width = 2 if bf16 else 4
+    kept = tokens * width * (_KEPT_STATES[kind] * shape.hidden + 4 * shape.intermediate)
     # The logits' slice, and the gradient of their weights.
     loss = 10 * min(tokens * shape.vocabulary, _LOGITS_AT_ONCE[kind]) + 8 * table
     # Weight, gradient and two moments, in fp32. A checkpoint's copy lies in a CPU's memory too.
@@ -92,11 +104,12 @@ def memory_per_device(shape: Shape, layout: Layout, kind: str = "cuda") -> int:
         weights = layers * layer + tables
         state = per_weight * weights // layout.shards
         if layout.stage_devices == 1:
-            working = 2 * weights  # the bf16 copy
+            working = 2 * weights * bf16  # the copy that is multiplied
         else:
-            working = 10 * tables + (6 * layers + 4 if layout.resident else 16) * layer
+            gathered = layers + 1 if layout.resident else 3  # with their gradients
+            working = 10 * tables + gathered * layer * (width + 4)
         in_flight = (layout.pipeline - number) * layers
-        inputs = in_flight * 4 * tokens * shape.hidden
+        inputs = in_flight * width * tokens * shape.hidden
         activations = kept + (inputs if layout.recompute else in_flight * kept)
         return state + working + activations + last * loss
 
@@ -104,11 +117,13 @@ def memory_per_device(shape: Shape, layout: Layout, kind: str = "cuda") -> int:
     return _PROGRAM_BYTES[kind] + max(of_stage(*stage) for stage in stages)
 
 
-def fit(layout: Layout, shape: Shape, rows: int, memory: int, kind: str = "cuda") -> Layout:
+def fit(
+    layout: Layout, shape: Shape, rows: int, memory: int, kind: str = "cuda", bf16: bool = True
+) -> Layout:
     """The fastest layout for steps of `rows` that leaves room in `memory`, else the smallest."""
     layout.check(shape)
     choices = list(_fastest_first(layout, shape, rows, kind))
-    roomy = (c for c in choices if memory_per_device(shape, c, kind) <= _USABLE * memory)
+    roomy = (c for c in choices if memory_per_device(shape, c, kind, bf16) <= _USABLE * memory)
     return next(roomy, choices[-1])
 
 
@@ -117,6 +132,8 @@ def _fastest_first(given: Layout, shape: Shape, rows: int, kind: str) -> Iterato
     most = _ENOUGH[kind] * given.sequence // (shape.hidden * shape.context)
     if given.pipeline > 1:  # it idles while it fills and drains, so it wants many micro-batches
         most = min(most, own // (4 * given.pipeline))
+    elif kind == "cpu":  # whose cores take one each, unless that makes them very small
+        most = min(most, max(own, most) // 4)
     sizes = [size for size in range(max(most, 1), 0, -1) if own % size == 0]
     # Sharded inside each node, the weights need not cross the slower links between nodes.
     by_node = given.nodes // given.pipeline if given.nodes % given.pipeline == 0 else 1

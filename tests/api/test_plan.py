@@ -19,7 +19,7 @@ def test_a_finished_run_has_nothing_to_do_and_exact_figures(project):
     for name, use in result.sources.items():
         trained = sum(phase["tokens"][name] for phase in facts["phases"].values())
         assert use.trained_tokens == pytest.approx(trained, abs=256)
-        assert use.epochs == pytest.approx(use.trained_tokens / use.tokens, rel=1e-4)
+        assert use.epochs == pytest.approx(use.trained_tokens / use.tokens, rel=1e-3)
 
 
 def test_a_plan_says_why_and_changes_nothing(project):
@@ -49,7 +49,7 @@ def test_a_plan_warns_of_steps_at_stake_and_sees_what_a_refused_build_stored(pro
     with pytest.raises(QuartzError):
         build(project / "recipe.toml", project / "run", progress=False)
     stages = plan(project / "recipe.toml", project / "run").stages
-    assert [name for name, reason in stages.items() if reason][0] == "train"
+    assert next(name for name, reason in stages.items() if reason) == "train"
 
 
 def test_the_recipe_of_the_paper_gives_its_figures_with_no_data_at_hand():

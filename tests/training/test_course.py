@@ -1,0 +1,148 @@
+"""Changes to a course that is under way, and courses that start from another model."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from support import RECIPE, edit, metrics, write_project
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+from smokyquartz import Batches, QuartzError, build, plan
+from smokyquartz.model.attention import within_documents
+from smokyquartz.model.folder import load_llama, load_shape
+from smokyquartz.store.run import Run
+from smokyquartz.training.course import open_course
+
+ONE_PHASE = RECIPE[: RECIPE.rindex("[[phases]]")]
+CHANGE = "changes = [{ step = 13, learning_rate = 0.002, mix = { zh = 1 } }]\nsteps = 16"
+LLAMA_3 = {
+    "rope_type": "llama3",
+    "rope_theta": 500_000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+
+
+def train(project, out="run", **options):
+    build(project / "recipe.toml", project / out, until="train", progress=False, **options)
+    return project / out
+
+
+def timed_steps(run):
+    """Two lines are the same only if their step was trained once: each has its speed."""
+    return (run / "models/base/metrics.jsonl").read_text().splitlines()
+
+
+def weights(run, phase="base"):
+    return (run / "models" / phase / "model.safetensors").read_bytes()
+
+
+def test_a_change_goes_on_from_the_checkpoint_before_it_and_is_recorded(tmp_path):
+    recipe = write_project(tmp_path, ONE_PHASE + "[monitoring]\ncheckpoint_steps = 10")
+    edit(recipe, "steps = 30", "steps = 16")
+    before = timed_steps(run := train(tmp_path))
+    edit(recipe, "steps = 16", CHANGE)
+    assert plan(recipe, run).abandoned_steps == {"base": 6}
+    with pytest.raises(QuartzError, match=r"6 trained steps .* of step 10.*changes.13.mix.zh"):
+        train(tmp_path)
+    assert timed_steps(train(tmp_path, retrain=True))[:10] == before[:10]
+
+    lines = metrics(run)
+    assert [line["step"] for line in lines if "change" in line] == [13]
+    assert lines[12]["change"] == {"learning_rate": 0.002, "mix": {"zh": 1}}
+    assert lines[12]["learning_rate"] == pytest.approx(json.loads(before[12])["learning_rate"] / 5)
+    assert weights(run) == weights(train(tmp_path, "from_nothing"))
+    earlier, later = (open_course(Run(run), number).schedule for number in (0, 1))
+    assert earlier.pieces("base", 12) == later.pieces("base", 12)
+    assert later.tokens("base")["en"] == later.tokens("base", 12)["en"] < earlier.tokens("base")["en"]
+
+
+def test_a_longer_wsd_phase_keeps_the_steps_before_its_decay(tmp_path):
+    recipe = write_project(tmp_path, ONE_PHASE)
+    edit(recipe, "steps = 30", 'steps = 12\nschedule = "wsd"\ndecay_steps = 3')
+    before = timed_steps(run := train(tmp_path))
+    edit(recipe, "steps = 12", "steps = 20")
+    assert plan(recipe, run).abandoned_steps == {"base": 3}
+    after = timed_steps(train(tmp_path, retrain=True))
+    assert (after[:9], len(after)) == (before[:9], 20)
+    assert weights(run) == weights(train(tmp_path, "from_nothing"))
+
+
+@pytest.mark.parametrize(
+    ("keys", "theta", "scaling"),
+    [("rope_base = 500_000", 500_000, None), ("rope_interpolation = 4", 10_000, "linear")],
+)
+def test_the_export_carries_rope_and_the_usable_length(project, keys, theta, scaling):
+    edit(project / "recipe.toml", "rope_base = 500_000", f"{keys}\nusable_context = 131_072")
+    folder = train(project, retrain=scaling is not None) / "models/long"
+    config = json.loads((folder / "config.json").read_text())
+    # These are the keys that transformers 4 reads, and 5 still does.
+    assert (config["rope_theta"], config["max_position_embeddings"]) == (theta, 131_072)
+    assert config["rope_scaling"] == (scaling and {"rope_type": scaling, "factor": 4})
+    tokens, far, cpu = torch.arange(300, 340), torch.arange(40) * 3000, torch.device("cpu")
+    ours = load_llama(folder, load_shape(folder), cpu)
+    logits = ours(tokens, far, within_documents([40], cpu)) @ ours.output_weight.T
+    theirs = AutoModelForCausalLM.from_pretrained(folder)
+    seen = {"position_ids": far[None], "attention_mask": torch.ones(1, 40)}
+    assert (logits - theirs(tokens[None], **seen).logits[0]).abs().max() < 1e-3
+
+
+@pytest.fixture
+def started(project):
+    """A recipe that starts from a Llama 3 of transformers' making: in bf16, padded, in shards."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 24, "intermediate_size": 40, "head_dim": 16, "num_attention_heads": 2}
+    config = LlamaConfig(
+        vocab_size=1200,
+        num_hidden_layers=1,
+        max_position_embeddings=256,
+        initializer_range=0.3,
+        rope_parameters=LLAMA_3,
+        **sizes,
+    )
+    LlamaForCausalLM(config).bfloat16().save_pretrained(project / "llama", max_shard_size="50KB")
+    AutoTokenizer.from_pretrained(project / "run/tokenizer").save_pretrained(project / "llama")
+    phase = ONE_PHASE[ONE_PHASE.index("[[phases]]") :].replace("steps = 30", "steps = 6")
+    sources = RECIPE[: RECIPE.index("[tokenizer]")]
+    (project / "recipe.toml").write_text(f'{sources}[model]\nstart = "llama"\n{phase}')
+    return project
+
+
+def test_a_first_phase_goes_on_from_any_llama(started):
+    run = train(started, "more")
+    theirs = AutoModelForCausalLM.from_pretrained(started / "llama", dtype=torch.float32)
+    batch = Batches(run)[0]
+    logits = theirs(batch["input_ids"], position_ids=batch["position_ids"], use_cache=False).logits
+    loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch["targets"].flatten())
+    lines = metrics(run)
+    assert lines[0]["loss"] == pytest.approx(loss.item(), abs=0.01)
+    assert lines[-1]["loss"] < lines[0]["loss"] - 0.1
+    config = AutoModelForCausalLM.from_pretrained(run / "models/base").config
+    assert (config.rope_parameters, config.max_position_embeddings) == (LLAMA_3, 256)
+    assert plan(started / "recipe.toml").parameters == theirs.num_parameters()
+
+    shutil.move(started / "llama", started / "moved")
+    edit(started / "recipe.toml", '"llama"', '"moved"')
+    assert plan(started / "recipe.toml", run).stages["train"] is None
+    theirs.save_pretrained(started / "moved")
+    with pytest.raises(QuartzError, match="the weights of model.start changed"):
+        train(started, "more")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("[model]", "[model]\nlayers = 4", "model.layers is 4, but llama has 1"),
+        ("[model]", "[tokenizer]\nchinese = 9\n[model]", "another tokenizer"),
+        ("steps = 6", "rope_interpolation = 2", "llama3 scaling already"),
+        ('"llama"', '"raw"', "no usable config.json"),
+    ],
+)
+def test_a_recipe_that_says_otherwise_than_its_model_is_refused(started, old, new, message):
+    edit(started / "recipe.toml", old, new)
+    for call in (plan, lambda _: train(started)):
+        with pytest.raises(QuartzError, match=message):
+            call(started / "recipe.toml")

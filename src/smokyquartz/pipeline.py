@@ -12,6 +12,9 @@ from smokyquartz.errors import QuartzError, suggestion
 from smokyquartz.index.stage import index_stage
 from smokyquartz.recipe import Recipe
 from smokyquartz.recipe.training import Training
+from smokyquartz.reporting.outputs import Outputs
+from smokyquartz.reporting.public_recipe import public_recipe
+from smokyquartz.reporting.stage import publish_report, report_stage
 from smokyquartz.store.entries import Entry
 from smokyquartz.store.files import Json
 from smokyquartz.store.run import Run
@@ -21,18 +24,27 @@ from smokyquartz.tokenizer.stage import tokenizer_stage
 from smokyquartz.tokens.encode import encode_stage
 from smokyquartz.training.course import Course, plan_course
 from smokyquartz.training.history import protect_trained_steps, record_training
+from smokyquartz.training.parallel.layout import Layout
 from smokyquartz.training.stage import train_stage
 from smokyquartz.workers import Workers
 
 Prepare = Callable[[Recipe, Run, Mapping[str, Entry]], Stage]
+
+
+def _train_stage(
+    recipe: Recipe, run: Run, done: Mapping[str, Entry], layout: Layout | None = None
+) -> Stage:
+    return train_stage(course_of(recipe, done), run, layout)
+
 
 STAGES: dict[str, Prepare] = {
     "clean": lambda recipe, run, done: clean_stage(recipe, run.memo),
     "dedup": lambda recipe, run, done: dedup_stage(recipe, done["clean"], run),
     "tokenizer": lambda recipe, run, done: tokenizer_stage(recipe, done["dedup"], run.memo),
     "encode": lambda recipe, run, done: encode_stage(done["dedup"], done["tokenizer"]),
-    "train": lambda recipe, run, done: train_stage(course_of(recipe, done), run),
+    "train": _train_stage,
     "index": lambda recipe, run, done: index_stage(recipe.index, done["dedup"]),
+    "report": lambda recipe, run, done: report_stage(outputs_of(recipe, done)),
 }
 
 # Each public folder, and the stages whose files it shows.
@@ -54,6 +66,10 @@ class StageReport:
 
 def course_of(recipe: Recipe, done: Mapping[str, Entry]) -> Course:
     return plan_course(recipe, recipe.groups, done["tokenizer"], done["encode"])
+
+
+def outputs_of(recipe: Recipe, done: Mapping[str, Entry]) -> Outputs:
+    return Outputs(public_recipe(recipe), done, partial(course_of, recipe, done))
 
 
 def stages_until(last: str | None) -> list[str]:
@@ -78,13 +94,15 @@ def run_stages(
     retrain: bool,
     worker_count: int | None,
     cluster: str | None,
+    layout: Layout | None = None,
 ) -> dict[str, StageReport]:
     """Run what is not finished, and bring the run's public folders up to date."""
     wanted = stages_until(until)
     done: dict[str, Entry] = {}
     reports = {}
+    stages = STAGES | {"train": partial(_train_stage, layout=layout)}
     with Workers(worker_count, run.store.scratch, cluster) as workers, run.locked():
-        for name, prepare in STAGES.items():
+        for name, prepare in stages.items():
             # Beyond `until` nothing runs, but what the run has stays for as long as it is valid.
             if name not in wanted and name not in run.note("current"):
                 break
@@ -97,6 +115,12 @@ def run_stages(
                 reason = why_run(run, stage.spec)
                 if name == "train":
                     _publish(recipe, run, done, retrain, will_train=True)
+                elif layout and layout.nodes > 1:
+                    raise QuartzError(
+                        f"The stage '{name}' is not finished ({reason}), and {layout.nodes} nodes "
+                        "would wait for it. First run `quartz build RECIPE --out "
+                        f"{run.folder} --until encode`, without torchrun."
+                    )
                 progress.say(f"Running {name} ({reason})")
                 entry = run.store.make(stage.spec, partial(stage.run, Workshop(run.store, workers)))
             done[name] = entry
@@ -120,5 +144,4 @@ def _publish(
         run.take_note(training=training, groups=recipe.groups)
     for folder, stages in PUBLIC.items():
         run.publish(folder, *(done[stage] for stage in stages if done.keys() >= set(stages)))
-    if "train" in done:
-        run.publish("models", *done["train"].parts)
+    publish_report(run, outputs_of(recipe, done))  # and the models, with their cards

@@ -3,17 +3,18 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 from torch.nn import functional as F
 
 from smokyquartz import QuartzError
 from smokyquartz.model import loss
 from smokyquartz.model.attention import within_documents
 from smokyquartz.model.cache import KVCache
-from smokyquartz.model.folder import load_llama, load_shape, save_config, save_weights
+from smokyquartz.model.folder import folder_name, load_llama, load_shape
 from smokyquartz.model.llama import Llama, new_llama
 from smokyquartz.model.rope import rotation
 from smokyquartz.model.sampling import Sampler, continuation
-from smokyquartz.model.shape import shape_of
+from smokyquartz.model.shape import save_config, shape_of
 from smokyquartz.recipe.training import ModelSettings
 
 SETTINGS = ModelSettings(layers=2, hidden=32, heads=4, kv_heads=2)
@@ -34,6 +35,11 @@ def lively(shape=SHAPE):
     for weight in model.parameters():
         weight *= 8 if weight.ndim > 1 else 1
     return model
+
+
+def save_weights(model, folder):
+    weights = {folder_name(name): weight for name, weight in model.state_dict().items()}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
 
 def logits(model, tokens, positions, attend):

@@ -1,13 +1,17 @@
 """Build a recipe."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
-from smokyquartz.pipeline import StageReport, run_stages
+from smokyquartz.errors import QuartzError
+from smokyquartz.pipeline import StageReport, run_stages, stages_until
 from smokyquartz.progress import shown
 from smokyquartz.recipe import Recipe, load_recipe
 from smokyquartz.store.run import Run
+from smokyquartz.training.parallel.layout import Layout
+from smokyquartz.training.parallel.torchrun import follow, leading, torchrun_job
 
 
 @dataclass(frozen=True)
@@ -26,14 +30,35 @@ def build(
     retrain: bool = False,
     workers: int | None = None,
     cluster: str | None = None,
+    devices: int | None = None,
+    pipeline: int = 1,
+    sequence: int = 1,
+    replicas: int | None = None,
+    micro_batch: int | None = None,
+    recompute: bool | None = None,
     progress: bool = True,
 ) -> Build:
     """Run the stages of `recipe` that are not finished in the run folder `out`.
 
     A build that would abandon trained steps raises `QuartzError`, unless `retrain` is set.
+    `devices` and the five options after it say how training is shared out. Under torchrun every
+    process must call this: the first builds, and the others help it train and report no stages.
+    SIGTERM during training saves a checkpoint and raises `SystemExit`.
     """
-    recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
-    with shown(progress):
-        return Build(
-            Path(out), run_stages(recipe, Run(Path(out)), until, retrain, workers, cluster)
-        )
+    job = torchrun_job()
+    if job and job.rank:
+        follow(job, Path(out))
+        return Build(Path(out), {})
+    with shown(progress), leading() if job else nullcontext():
+        if job and devices not in (None, job.devices):
+            raise QuartzError(
+                f"--devices is {devices}, and torchrun started {job.devices} processes. "
+                "Leave --devices out."
+            )
+        count, nodes = (job.devices, job.nodes) if job else (1 if devices is None else devices, 1)
+        layout = Layout(count, pipeline, sequence, replicas, micro_batch, recompute, nodes=nodes)
+        if nodes > 1 and "train" in stages_until(until):
+            until = "train"  # all nodes but one would wait for the stages after it
+        recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
+        stages = run_stages(recipe, Run(Path(out)), until, retrain, workers, cluster, layout)
+    return Build(Path(out), stages)

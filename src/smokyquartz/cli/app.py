@@ -16,6 +16,7 @@ from smokyquartz.cli.generate import generate
 from smokyquartz.cli.init import init
 from smokyquartz.cli.inspect import inspect
 from smokyquartz.cli.plan import plan
+from smokyquartz.cli.report import report
 from smokyquartz.cli.tokenizer import tokenizer
 from smokyquartz.cli.trace import trace
 from smokyquartz.cli.verify import verify
@@ -30,7 +31,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # plain help starts in half the time
 )
-for command in (demo, init, inspect, clean, plan, build, generate, chat, export):
+for command in (demo, init, inspect, clean, plan, build, generate, chat, report, export):
     app.command()(command)
 for trail_command in (trace, why, batch, verify, gc):
     app.command()(trail_command)

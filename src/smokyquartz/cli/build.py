@@ -5,6 +5,14 @@ from typing import Annotated
 import typer
 
 import smokyquartz
+from smokyquartz.cli.layout_options import (
+    Devices,
+    MicroBatch,
+    Pipeline,
+    Recompute,
+    Replicas,
+    Sequence,
+)
 from smokyquartz.cli.shell import AsJson, Cluster, Out, RecipeFile, WorkerCount, show
 
 
@@ -17,6 +25,12 @@ def build(
     ] = False,
     workers: WorkerCount = None,
     cluster: Cluster = None,
+    devices: Devices = None,
+    pipeline: Pipeline = 1,
+    sequence: Sequence = 1,
+    replicas: Replicas = None,
+    micro_batch: MicroBatch = None,
+    recompute: Recompute = None,
     as_json: AsJson = False,
 ) -> None:
     """Run the stages of a recipe that are not finished. Run it again to resume.
@@ -26,6 +40,18 @@ def build(
     from smokyquartz.cli.summary import summary
 
     result = smokyquartz.build(
-        recipe, out, until=until, retrain=retrain, workers=workers, cluster=cluster
+        recipe,
+        out,
+        until=until,
+        retrain=retrain,
+        workers=workers,
+        cluster=cluster,
+        devices=devices,
+        pipeline=pipeline,
+        sequence=sequence,
+        replicas=replicas,
+        micro_batch=micro_batch,
+        recompute=recompute,
     )
-    show(result, as_json, summary)
+    if result.stages:  # under torchrun, only the first process has any
+        show(result, as_json, summary)

@@ -30,7 +30,8 @@ def _render(result: "Collection") -> "RenderableType":
     from rich.console import Group
     from rich.filesize import decimal
 
-    from smokyquartz.cli.tables import counted, table
+    from smokyquartz.amounts import counted
+    from smokyquartz.cli.tables import table
 
     lines: list[RenderableType] = ["Everything in the store is in use."]
     if result.unused:

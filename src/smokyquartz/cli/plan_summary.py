@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from rich.console import RenderableType, group
 from rich.filesize import decimal
 
+from smokyquartz.amounts import brief, counted
 from smokyquartz.api.plan import Plan
-from smokyquartz.cli.tables import brief, counted, table, warning
+from smokyquartz.cli.tables import table, warning
 
 
 @group()

@@ -6,7 +6,8 @@ from itertools import groupby
 from rich.console import RenderableType, group
 from rich.text import Text
 
-from smokyquartz.cli.tables import counted, table, unbroken
+from smokyquartz.amounts import counted
+from smokyquartz.cli.tables import table, unbroken
 from smokyquartz.cli.trace_view import exposure, indented, one_line
 from smokyquartz.lineage.results import Change, Check, Story
 from smokyquartz.progress import printable

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from rich.console import RenderableType, group
 
+from smokyquartz.amounts import brief, counted
 from smokyquartz.api.build import Build
 from smokyquartz.cli.corpus_summary import corpus_summary
-from smokyquartz.cli.tables import brief, counted, table, unbroken, warning
+from smokyquartz.cli.tables import table, unbroken, warning
 from smokyquartz.store.files import Json
 
 _PARTS = {"english": "English", "chinese": "Chinese", "code": "code"}
@@ -71,3 +72,5 @@ def _outputs(facts: Json) -> Iterator[tuple[str, str]]:
             f"models/{name}",
             f"{brief(phase['parameters'])} parameters, {counted(phase['step'], 'step')}",
         )
+    if "report" in facts:
+        yield "report.html", "the whole build on one page"

@@ -1,4 +1,4 @@
-"""The look of tables and numbers in the terminal."""
+"""The look of tables in the terminal."""
 
 from collections.abc import Iterable, Sequence
 
@@ -17,18 +17,6 @@ def table(names: Sequence[str], figures: Sequence[str], rows: Iterable[Sequence[
     for row in rows:
         made.add_row(*(Text(printable(str(cell))) for cell in row))
     return made
-
-
-def brief(count: float) -> str:
-    """A count in three figures or so: 950, 8.19K, 1.1T."""
-    for size, letter in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K")):
-        if count >= size * 0.9995:
-            return f"{count / size:.3g}{letter}"
-    return f"{count:.0f}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def warning(line: str) -> Text:

@@ -9,7 +9,8 @@ from rich.console import RenderableType, group
 from rich.padding import Padding
 from rich.text import Text
 
-from smokyquartz.cli.tables import counted, unbroken, warning
+from smokyquartz.amounts import counted
+from smokyquartz.cli.tables import unbroken, warning
 from smokyquartz.lineage.results import Batch, Hit, Span, Step, Trace
 from smokyquartz.progress import printable
 from smokyquartz.schema import TRAIN, VALIDATION

@@ -32,7 +32,8 @@ def verify(
 def _render(result: "Verification") -> "RenderableType":
     from rich.console import Group
 
-    from smokyquartz.cli.tables import counted, warning
+    from smokyquartz.amounts import counted
+    from smokyquartz.cli.tables import warning
 
     files = counted(result.raw_files, "raw file"), counted(result.stored_files, "stored file")
     lines: list[RenderableType] = [

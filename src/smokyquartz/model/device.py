@@ -6,26 +6,11 @@ import platform
 
 import torch
 
-from smokyquartz.errors import QuartzError
-
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from glibc's malloc.h
 
 
 def best_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
-def check_room(parameters: int, device: torch.device) -> None:
-    """Refuse to train what cannot fit, before the system kills the process with no word."""
-    if device.type == "cuda":
-        memory = torch.cuda.get_device_properties(device).total_memory
-    else:
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if (least := 16 * parameters) > memory:  # weights, gradients and two moments, in fp32
-        raise QuartzError(
-            f"Training {parameters:,} parameters takes over {least / 1e9:,.0f} GB, and this "
-            f"{device.type.upper()} device has {memory / 1e9:,.0f} GB. Make [model] smaller."
-        )
 
 
 def mixed_precision(device: torch.device) -> torch.autocast:

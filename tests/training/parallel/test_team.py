@@ -1,0 +1,131 @@
+"""Every layout against one process, in whole builds by four real processes."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from support import RECIPE, metrics, sample_texts, write_jsonl, write_project
+
+from smokyquartz import build
+
+BASE = RECIPE[: RECIPE.index("[[phases]]")].replace("layers = 2", "layers = 4")
+PHASE = '[[phases]]\nname = "base"\nlearning_rate = 0.01\n'
+TEXT = "mix = { en = 4.5, code = 0.5, zh = 5 }\n"
+RECIPES = {
+    # Six rows leave two of four lanes idle for a turn.
+    "plain": f'{BASE}{PHASE}{TEXT}optimizer = "adamw"\ncontext = 64\n'
+    "batch_tokens = 384\nsteps = 10",
+    # Rows of odd lengths, targets with no loss, and an embedding that two stages share.
+    "chat": f'{BASE}tie_embeddings = true\n{PHASE}optimizer = "muon"\ncontext = 128\n'
+    "batch_tokens = 640\nsteps = 10\nmix = { talk = 1 }",
+    "thirty": f"{BASE}{PHASE}{TEXT}context = 128\nbatch_tokens = 1024\nsteps = 30",
+}
+LAYOUTS = {
+    "FSDP2": ("plain", {}),
+    "FSDP2, gathering often": ("plain", {"micro_batch": 1, "recompute": True, "resident": False}),
+    "replicas alone": ("plain", {"replicas": 4}),
+    "pipeline": ("plain", {"pipeline": 4}),
+    "sequence": ("plain", {"sequence": 4}),
+    "pipeline x FSDP2": ("plain", {"pipeline": 2}),
+    "pipeline x FSDP2, gathering often": ("chat", {"pipeline": 2, "resident": False}),
+    "pipeline x sequence": ("chat", {"pipeline": 2, "sequence": 2, "recompute": True}),
+    "hybrid x sequence": ("chat", {"replicas": 2, "sequence": 2, "micro_batch": 2}),
+}
+
+
+def write_conversations(file):
+    words = " ".join(sample_texts("en")).split()
+    turns = (
+        [" ".join(words[at + n : at + n + 2 + at % 7]) for n in (0, 9)] for at in range(0, 1800, 18)
+    )
+    roles = ("user", "assistant")
+    messages = ([{"role": r, "content": t} for r, t in zip(roles, ts, strict=True)] for ts in turns)
+    write_jsonl(file, [{"messages": each} for each in messages])
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("layouts")
+    write_project(folder)
+    write_conversations(folder / "raw/talk.jsonl")
+    for name, recipe in RECIPES.items():
+        talk = '[sources.talk]\npath = "raw/talk.jsonl"\nkind = "chat"\n'
+        (folder / f"{name}.toml").write_text(talk + recipe)
+    build(folder / "plain.toml", folder / "encoded", until="encode", progress=False)
+
+    def case(out, recipe, options=(), **more):
+        if not (folder / out).exists():
+            shutil.copytree(folder / "encoded", folder / out)
+        more["resident"] = (options := dict(options)).pop("resident", None)
+        return {"recipe": f"{recipe}.toml", "out": out, "options": options, **more}
+
+    cases = [
+        *(case(name, name, alone=True) for name in RECIPES),
+        *(case(name, *layout) for name, layout in LAYOUTS.items()),
+        case("moved", "thirty", {"pipeline": 2}, stop=11),
+        case("moved", "thirty", {"sequence": 2, "replicas": 2}, stop=9),
+        case("moved", "thirty", alone=True),
+        case("moved tied", "chat", {"replicas": 2}, stop=3),
+        case("moved tied", "chat", {"pipeline": 2}),
+        case("poisoned", "plain", {"pipeline": 2}, poison=4),
+        case("poisoned alone", "plain", alone=True, poison=4),
+    ]
+    (folder / "builds.json").write_text(json.dumps(cases))
+    script = [sys.executable, Path(__file__).with_name("four_ranks.py"), "builds.json"]
+    subprocess.run(script, cwd=folder, env=os.environ | {"QUARTZ_FP32": "1"}, check=True)
+    return folder
+
+
+def figures(run):
+    """Every number that the run recorded of its loss, by a name that says where."""
+    found = {}
+    for line in metrics(run):
+        found |= {f"{line['step']} {key}": line.get(key) for key in ("loss", "gradient_norm")}
+        bands = {band["start"]: band for band in line.get("loss_by_position", [])}
+        for name, scores in (line.get("validation", {}) | bands).items():
+            found |= {f"{line['step']} {name} {key}": value for key, value in scores.items()}
+    return found
+
+
+def assert_same_training(run, reference):
+    assert figures(run) == pytest.approx(figures(reference), abs=1e-4)
+    ours, theirs = ([line["batch_digest"] for line in metrics(r)] for r in (run, reference))
+    assert ours == theirs
+    ours, theirs = (load_file(r / "models/base/model.safetensors") for r in (run, reference))
+    torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_layout_matches_one_process_over_ten_steps(runs, layout):
+    assert len(metrics(runs / layout)) == 10
+    assert metrics(runs / layout)[-1]["validation"]
+    assert_same_training(runs / layout, runs / LAYOUTS[layout][0])
+
+
+def test_thirty_steps_equal_eleven_nine_and_ten_on_other_layouts_across_an_epoch(runs):
+    assert_same_training(runs / "moved", runs / "thirty")
+    stages = build(runs / "thirty.toml", runs / "moved", progress=False).stages
+    trained = stages["train"].facts["phases"]["base"]["tokens"]
+    assert any(n > stages["encode"].facts["sources"][s]["tokens"] for s, n in trained.items())
+    writers = {
+        json.loads((folder / "manifest.json").read_text())["facts"]["step"]: len(
+            list(folder.glob("model*.safetensors"))
+        )
+        for folder in (runs / "moved/store").glob("phases/*/checkpoints/*")
+    }
+    assert (writers[10], writers[20], writers[30]) == (4, 2, 1)
+
+
+def test_tied_embeddings_and_muon_resume_under_a_pipeline(runs):
+    assert_same_training(runs / "moved tied", runs / "chat")
+
+
+def test_a_nan_on_one_rank_is_skipped_by_all_and_leaves_the_weights_intact(runs):
+    assert [line["step"] for line in metrics(runs / "poisoned") if line.get("skipped")] == [4]
+    assert_same_training(runs / "poisoned", runs / "poisoned alone")

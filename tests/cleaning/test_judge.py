@@ -36,6 +36,29 @@ def test_good_text_is_kept_as_written_under_every_kind(clean, text):
         assert (result.rule, result.text) == (None, text), result.kind
 
 
+# By Du Fu, Li Bai, Wang Wei and Su Shi.
+VERSES = [
+    "风急天高猿啸哀 渚清沙白鸟飞回 无边落木萧萧下 不尽长江滚滚来 "
+    "万里悲秋常作客 百年多病独登台 艰难苦恨繁霜鬓 潦倒新停浊酒杯",
+    "静夜思 李白 床前明月光 疑是地上霜 举头望明月 低头思故乡 山居秋暝 王维 空山新雨后 "
+    "天气晚来秋 明月松间照 清泉石上流 竹喧归浣女 莲动下渔舟 随意春芳歇 王孙自可留",
+    "莫听穿林打叶声 何妨吟啸且徐行 竹杖芒鞋轻胜马 谁怕 一蓑烟雨任平生 "
+    "料峭春风吹酒醒 微冷 山头斜照却相迎 回首向来萧瑟处 归去 也无风雨也无晴",
+]
+
+
+@pytest.mark.parametrize("gap", [" ", "\n", "\u3000", ""])
+def test_classical_verse_needs_no_punctuation(clean, gap):
+    texts = [verse.replace(" ", gap) for verse in VERSES]
+    assert [(result.rule, result.text) for result in clean(*texts)] == [(None, t) for t in texts]
+
+
+def test_keywords_are_no_verse(clean):
+    cities, trades = ["北京", "上海", "杭州", "成都"], ["搬家公司", "管道疏通", "空调维修"]
+    keywords = " ".join(city + trade for city in cities for trade in trades)
+    assert "little_punctuation" in clean(keywords).failed
+
+
 def test_spaces_may_stand_for_punctuation_in_running_chinese(clean):
     assert clean(re.sub("[，。；、]", " ", ESSAY)).rule is None
 

@@ -7,7 +7,7 @@ from cleaning_samples import ARTICLE, ESSAY, FRENCH
 from support import quartz, rows, write_jsonl
 
 from smokyquartz import QuartzError, build, undo_edits
-from smokyquartz.cleaning import stage
+from smokyquartz.cleaning import shards
 from smokyquartz.cleaning.stage import clean_stage
 from smokyquartz.recipe import parse_recipe
 from smokyquartz.store.memo import Memo
@@ -74,7 +74,7 @@ def test_the_summary_says_how_a_source_was_read_where_that_is_news(tmp_path):
 
 def test_small_batches_are_joined_in_order_and_one_of_many_lines_is_left_alone():
     texts = ["a", "b", "c\n" * 2**19, "d", "e" * 5 * 2**20, "f" * 5 * 2**20]
-    joined = stage._gathered(pa.record_batch({"text": [text]}) for text in texts)
+    joined = shards._gathered(pa.record_batch({"text": [text]}) for text in texts)
     assert [[t[0] for t in batch["text"].to_pylist()] for batch in joined] == [
         *map(list, ["ab", "c", "de", "f"])
     ]

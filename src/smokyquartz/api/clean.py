@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from smokyquartz.api.build import Build, build
-from smokyquartz.api.inputs import Inputs, sources_of
-from smokyquartz.recipe import parse_recipe
+from smokyquartz.api.inputs import Inputs, recipe_of, sources_of
 
 
 def clean(
@@ -16,6 +15,7 @@ def clean(
     *,
     hub: str | Sequence[str] | None = None,
     dedup: bool | Mapping[str, Any] = True,
+    quality: Mapping[str, Any] | None = None,
     workers: int | None = None,
     cluster: str | None = None,
     progress: bool = True,
@@ -25,12 +25,12 @@ def clean(
 
     `inputs` is a path, glob or URL, or a list of them; a `datasets` object, an Arrow table, a
     data frame or an iterable of dicts or strings; or a dict of such inputs by name. `settings` are
-    the keys of a source in a recipe (`kind`, `text`, `encoding`, `rules`, ...), and `dedup` may
-    be those of its `[dedup]` table.
+    the keys of a source in a recipe (`kind`, `text`, `encoding`, `rules`, ...). `dedup` may be
+    those of its `[dedup]` table, and `quality` those of `[quality]`.
     """
     table = dict(dedup) if isinstance(dedup, Mapping) else {"enabled": dedup}
     with sources_of(inputs, hub, settings, scratch=Path(out)) as sources:
-        recipe = parse_recipe({"sources": sources, "dedup": table}, Path.cwd(), "the settings")
+        recipe = recipe_of(sources, quality, dedup=table)
         return build(
             recipe, out, until="dedup", workers=workers, cluster=cluster, progress=progress
         )

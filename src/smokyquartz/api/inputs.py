@@ -1,15 +1,17 @@
 """What `clean`, `inspect` and `init` are given, as the named sources of a recipe."""
 
+import json
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
 from smokyquartz.errors import QuartzError
+from smokyquartz.recipe import Recipe, parse_recipe
 from smokyquartz.sources import remote
 from smokyquartz.sources.files import distinct_names, split_pattern
 from smokyquartz.sources.objects import FILE_NAME, spread_over, write_lines
@@ -95,6 +97,15 @@ def sources_of(
         yield {
             _as_name(name): keys | shared for name, (*_, keys) in zip(names, places, strict=True)
         }
+
+
+def recipe_of(
+    sources: Mapping[str, Json], quality: Mapping[str, Any] | None, **tables: Json
+) -> Recipe:
+    """Its paths are relative to the working folder, and those of `quality` may be `Path`s."""
+    if quality:
+        tables["quality"] = json.loads(json.dumps(dict(quality), default=fspath))
+    return parse_recipe({"sources": sources, **tables}, Path.cwd(), "the settings")
 
 
 def _as_name(text: str) -> str:

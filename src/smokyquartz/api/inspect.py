@@ -6,12 +6,14 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from smokyquartz.api.inputs import Inputs, sources_of
+from smokyquartz.api.inputs import Inputs, recipe_of, sources_of
+from smokyquartz.cleaning.scoring import scorer_of
 from smokyquartz.errors import QuartzError
 from smokyquartz.inspection.page import page
 from smokyquartz.inspection.profile import Profile, profile_source
 from smokyquartz.progress import shown
-from smokyquartz.recipe import parse_recipe
+from smokyquartz.quality.scorer import Scorer
+from smokyquartz.recipe import Recipe
 from smokyquartz.store.files import Json
 
 SAMPLE = 2000
@@ -21,6 +23,7 @@ SAMPLE = 2000
 class Inspection:
     sources: dict[str, Profile]
     html: Path | None
+    scorer: Json | None  # its held-out AUC and most telling n-grams, by language
 
 
 def inspect(
@@ -29,27 +32,35 @@ def inspect(
     hub: str | Sequence[str] | None = None,
     sample: int = SAMPLE,
     html: str | PathLike[str] | None = None,
+    quality: Mapping[str, Any] | None = None,
     progress: bool = True,
     **settings: Any,
 ) -> Inspection:
     """Describe each source from `sample` of its documents, and write a page of plots to `html`.
 
-    `inputs` and `settings` are as for `clean`, but each of a few paths is a source of its own.
+    The other arguments are as for `clean`, but each of a few paths is a source of its own.
     """
     if sample < 1:
         raise QuartzError(f"--sample is {sample}. Give 1 or more.")
     with sources_of(inputs, hub, settings, apart=True, most_records=sample) as sources:
-        profiles = profile_sources(sources, sample, progress)
+        recipe = recipe_of(sources, quality)
+        with shown(progress):
+            scorer = scorer_of(recipe)
+            profiles = _profiles(recipe, sample, scorer)
+    facts = scorer.facts if scorer else None
     if html:
         Path(html).parent.mkdir(parents=True, exist_ok=True)
         Path(html).write_text(page(profiles), "utf-8")
-    return Inspection(profiles, Path(html) if html else None)
+    return Inspection(profiles, Path(html) if html else None, facts)
 
 
 def profile_sources(sources: Mapping[str, Json], sample: int, progress: bool) -> dict[str, Profile]:
-    recipe = parse_recipe({"sources": sources}, Path.cwd(), "the settings")
     with shown(progress):
-        return {
-            name: profile_source(name, source, recipe.folder, sample)
-            for name, source in recipe.sources.items()
-        }
+        return _profiles(recipe_of(sources, None), sample, None)
+
+
+def _profiles(recipe: Recipe, sample: int, scorer: Scorer | None) -> dict[str, Profile]:
+    return {
+        name: profile_source(name, source, recipe.folder, sample, scorer)
+        for name, source in recipe.sources.items()
+    }

@@ -20,13 +20,19 @@ from smokyquartz.cleaning.policy import Policy, check_settings, policy_for
 from smokyquartz.cleaning.signals import Signals, measure, measure_pattern, share
 from smokyquartz.cleaning.tables import table
 from smokyquartz.cleaning.treatments import meta_with_markers, treat
+from smokyquartz.cleaning.verse import is_verse
 from smokyquartz.errors import QuartzError
+from smokyquartz.quality.fields import field_scores
+from smokyquartz.quality.ranks import Ranking
+from smokyquartz.quality.scorer import Scorer
 from smokyquartz.recipe import Source
 from smokyquartz.recipe.reading import Kind
 from smokyquartz.store.files import digest_json
 from smokyquartz.store.memo import Memo
+from smokyquartz.text.kernel import Texts, view_texts
 
 _SORTED_ALREADY = 0.1  # the share trimmed
+_BARE = 0.05  # marks for each unit; punctuated verse has over twice as many
 _FLUENT_CHINESE, _FLUENT_OTHER = 0.1, 0.28  # the share of stop words in half of all kept web text
 
 
@@ -44,6 +50,9 @@ class Cleaner:
         kinds = [source.kind] if source.kind else get_args(Kind)
         self.policies = {kind: policy_for(source, kind) for kind in kinds}
         self.settings = source.changes
+        # Until these are given, `score` and `score_rank` are missing, and so fail no rule.
+        self.scorer: Scorer | None = None
+        self.ranking = Ranking({})
 
     def inputs(self, memo: Memo) -> dict[str, str]:
         """With `settings`, all that the verdicts depend on, for the stage's key."""
@@ -88,7 +97,7 @@ class Cleaner:
         else:
             languages = name_languages(draft.texts, signals)
         signals |= self._record_signals(records, draft, languages)
-        _blank_where_misleading(signals, languages)
+        _blank_where_misleading(draft.texts, signals, languages)
 
         columns = {
             "id": records["id"],
@@ -111,7 +120,14 @@ class Cleaner:
     ) -> Signals:
         raw_sizes = pc.binary_length(records["text"]).to_numpy()
         wanted = {*(self._source.languages or DEFAULT_LANGUAGES), UNKNOWN, "code"}
+        scores = np.full(len(records), np.nan)
+        if self._source.score_field:
+            scores = field_scores(records["meta"], self._source.score_field)
+        elif self.scorer:
+            scores = self.scorer.score(draft.texts, view_texts(records["text"]), languages)
         return {
+            "score": scores,
+            "score_rank": self.ranking.rank(scores, languages),
             "trimmed": share(raw_sizes - np.diff(draft.texts.offsets), raw_sizes),
             "likes": records["likes"].cast(pa.float64(), safe=False).to_numpy(False),
             "other_language": np.array([code not in wanted for code in languages], float),
@@ -119,12 +135,14 @@ class Cleaner:
         }
 
 
-def _blank_where_misleading(signals: Signals, languages: np.ndarray) -> None:
+def _blank_where_misleading(texts: Texts, signals: Signals, languages: np.ndarray) -> None:
     # Other languages have stop words of their own.
     signals["stop_words"][~np.isin(languages, [*DEFAULT_LANGUAGES, UNKNOWN])] = np.nan
     # Poems, classical texts and many forum posts are running language with no punctuation.
     fluent = signals["stop_words"] >= np.where(languages == "zh", _FLUENT_CHINESE, _FLUENT_OTHER)
     signals["punctuation"][fluent] = np.nan
+    bare = np.flatnonzero((languages == "zh") & (signals["punctuation"] < _BARE))
+    signals["punctuation"][[row for row in bare if is_verse(texts, row)]] = np.nan
     # What is left of a whole page was chosen line by line, headings and lists included.
     signals["fragments"][fluent | (signals["trimmed"] >= _SORTED_ALREADY)] = np.nan
 

@@ -14,6 +14,12 @@ _PART_OF_MORE_AFTER = re.compile(
     r"(?!x\d{1,5}\b)[A-Za-z]{0,3}\d|\.\d|\.s?html?"
     r"|\s?(?:[美欧港日]?元(?!先生|女士)|[%％](?![0-9A-F]{2})|[吨股]|dollars|yuan|USD|RMB)"
 )
+# "1." before a number may make it a fraction, or may only number it in a list.
+_LIST_NUMBER = re.compile(r"(?<![\d.])[1-9]\d?\.\Z")
+_LIST_STARTS = re.compile(r"(?:\A|[\r\n：；。，、]|\d{7}[ ,;/]+)[ \t\u3000]*\Z")
+_CONTACT_LABEL = re.compile(
+    r"(?i)\b(?:tel|phone|mobile|call|card)|[电電][话話]|手[机機]|[联聯]|卡[号號]"
+)
 _IDENTIFIER = re.compile(
     r"(?:[/_-]|\d[A-Za-z]{1,3}|(?:(?<![A-Za-z])(?i:id|ref|sn)|I[dD])\W{1,3})\Z"
 )
@@ -44,8 +50,14 @@ def _digits(text: str) -> str:
     return re.sub(r"[^0-9]", "", unicodedata.normalize("NFKC", text))
 
 
-def _alone(before: str, after: str) -> bool:
+def _alone(before: str, found: str, after: str) -> bool:
     """Not a piece of a longer number, a price or an ISBN."""
+    if item := _LIST_NUMBER.search(before):
+        lead, is_pi = before[: item.start()], f"{item[0]}{found}".startswith("3.14159")
+        # Floats are printed with as many digits as a card has, but seldom with a mobile's.
+        listed = len(found) == 11 and _LIST_STARTS.search(lead) and not is_pi
+        if listed or not found.isdigit() or _CONTACT_LABEL.search(lead):
+            before = ""
     return not (_PART_OF_MORE_BEFORE.search(before[-8:]) or _PART_OF_MORE_AFTER.match(after))
 
 
@@ -62,7 +74,7 @@ def _id_number(before: str, found: str, after: str) -> bool:
 
 def _card(before: str, found: str, after: str) -> bool:
     number = _digits(found)
-    if not _CARD.fullmatch(number) or not _alone(before, after):
+    if not _CARD.fullmatch(number) or not _alone(before, found, after):
         return False
     if _IDENTIFIER.search(before) and not _CARD_LABEL.search(before):
         return False
@@ -73,12 +85,12 @@ def _card(before: str, found: str, after: str) -> bool:
 
 def _phone(before: str, found: str, after: str) -> bool:
     amount = re.fullmatch(r"\+\d+\.\d+|\+\d{1,9}|\+\d{1,3}(?: 000| \d00)+|\d+0{7}", found)
-    return 9 <= len(_digits(found)) <= 15 and not amount and _alone(before, after)
+    return 9 <= len(_digits(found)) <= 15 and not amount and _alone(before, found, after)
 
 
 def _labelled_phone(before: str, found: str, after: str) -> bool:
     other = re.fullmatch(r"(?:19|20)\d\d[ -](?:19|20)\d\d|[1-9]\d{0,2}0{5,}|\d{16,}", found)
-    return len(_digits(found)) >= 7 and not other and _alone(before, after)
+    return len(_digits(found)) >= 7 and not other and _alone(before, found, after)
 
 
 def _ip(before: str, found: str, after: str) -> bool:

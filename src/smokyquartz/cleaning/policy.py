@@ -118,6 +118,10 @@ def check_settings(name: str, source: Source) -> None:
             raise QuartzError(
                 f"sources.{name}.rules.{rule}: give a threshold, or false to switch the rule off."
             )
+    if source.uses("top_share") and not 0 < source.rules["top_share"] <= 1:
+        raise QuartzError(
+            f"sources.{name}.rules.top_share: give a share above 0 and up to 1, such as 0.3."
+        )
     if source.kind == "verbatim" and (given_keys := source.changes.keys() - {"mask"}):
         raise QuartzError(
             f"sources.{name}.{min(given_keys)}: the kind verbatim has no rule and no edit. "

@@ -8,10 +8,12 @@ from rich.text import Text
 
 from smokyquartz.cli.reading_summary import reading_lines
 from smokyquartz.cli.tables import warning
+from smokyquartz.inspection.scores import scorer_lines
 from smokyquartz.progress import printable
 from smokyquartz.store.files import Json
 
 _REASONS_SHOWN = 3
+_MOSTLY = 0.9
 
 
 def corpus_summary(cleaned: Json, deduplicated: Json | None) -> RenderableType:
@@ -38,10 +40,16 @@ def corpus_summary(cleaned: Json, deduplicated: Json | None) -> RenderableType:
         if unreadable := removed.get("unreadable"):
             count = unreadable["documents"]
             notes.append(warning(f"{name}: {count:,} unreadable, listed in removed/."))
+        if 0 < source["kept_scored"] < _MOSTLY * source["kept"]:
+            count = source["kept"] - source["kept_scored"]
+            notes.append(
+                warning(f"{name}: {count:,} have no score, so no rule on it applies to them.")
+            )
         if 2 * size < source["bytes"]:
             loss = _heavy_loss(name, source["bytes"], size, source["edits"] | removed)
             notes.append(warning(loss))
-    return Group(table, *notes)
+    scorer = [Text(printable(line)) for line in scorer_lines(cleaned.get("quality"))]
+    return Group(table, *scorer, *notes)
 
 
 def _reading_news(name: str, reading: Json) -> list[str]:

@@ -31,6 +31,9 @@ def inspect(
     rule: source.Rule = None,
     function: source.Function = None,
     languages: source.Languages = None,
+    good: source.Good = None,
+    scorer: source.Scorer = None,
+    score_field: source.ScoreField = None,
     as_json: AsJson = False,
 ) -> None:
     """Show what is in a source and what cleaning would remove. Several are compared.

@@ -8,9 +8,11 @@ from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
+from smokyquartz.amounts import percent
 from smokyquartz.api.inspect import Inspection
 from smokyquartz.cli.reading_summary import reading_lines
-from smokyquartz.inspection.comparison import Profiles, examples, facts, percent, shares
+from smokyquartz.inspection.comparison import Profiles, examples, facts, shares
+from smokyquartz.inspection.scores import scorer_lines
 from smokyquartz.progress import printable
 
 _SIDE_BY_SIDE = 4
@@ -24,6 +26,7 @@ def inspection_view(inspection: Inspection) -> RenderableType:
     for start in range(0, len(profiles), _SIDE_BY_SIDE):
         parts += [_table(dict(profiles[start : start + _SIDE_BY_SIDE])), ""]
     notes = [line for name, profile in profiles for line in reading_lines(name, profile.reading)]
+    parts += [Text(printable(line)) for line in scorer_lines(inspection.scorer)]
     parts += [Text(printable(line), "dim") for line in notes]
     return Group(*parts, *([Text(f"Plots are in {inspection.html}")] if inspection.html else []))
 

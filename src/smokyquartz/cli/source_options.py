@@ -42,15 +42,22 @@ MaxRecordMb = Annotated[float | None, _option("MB", "Remove larger records. Defa
 SkipDamaged = Annotated[
     bool, typer.Option("--skip-damaged", help="Go on with what can be read of damaged files.")
 ]
-Preset = Annotated[str | None, _option("NAME", "Other rules: basic, gopher, c4 or fineweb.")]
+Preset = Annotated[str | None, _option("NAME", "Other rules: basic, gopher, c4, fineweb or none.")]
 Rule = Annotated[list[str] | None, _option("NAME=VALUE", "A threshold, or off. Repeatable.")]
 Languages = Annotated[str | None, _option("A,B", "The languages to keep. Default: zh,en.")]
 Function = Annotated[list[str] | None, _option("FILE.py:NAME", "A rule of your own. Repeatable.")]
+Good = Annotated[
+    list[str] | None, _option("PATH", "Learn a quality score from this good text. Repeatable.")
+]
+Scorer = Annotated[str | None, _option("RUN", "Use the quality scorer of this run.")]
+ScoreField = Annotated[str | None, _option("F", "Use the quality score in this field.")]
 
 _SAME_NAME = (
-    "hub config split revision limit kind format encoding max_record_mb skip_damaged preset"
+    "hub config split revision limit kind format encoding max_record_mb skip_damaged preset "
+    "score_field"
 )
 _RENAMED = {"url_field": "url", "likes_field": "likes", "function": "functions"}
+_OF_QUALITY = {"good": "good", "scorer": "path"}
 
 
 def source_settings(options: dict[str, Any]) -> dict[str, Any]:
@@ -66,6 +73,8 @@ def source_settings(options: dict[str, Any]) -> dict[str, Any]:
         settings["mask"] = False
     if "rule" in given:
         settings["rules"] = dict(map(_threshold, given["rule"]))
+    if quality := {key: given[name] for name, key in _OF_QUALITY.items() if name in given}:
+        settings["quality"] = quality
     return settings
 
 

@@ -1,13 +1,16 @@
 """Profiles as rows of figures, a column for each source. The terminal and the page show these."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
 from rich.filesize import decimal
 
+from smokyquartz.amounts import percent
 from smokyquartz.inspection.excerpts import Example
 from smokyquartz.inspection.profile import LENGTH_EDGES, Profile
+from smokyquartz.inspection.scores import PERCENTILES
 
 Profiles = Mapping[str, Profile]
 _MOST_LANGUAGES = 6
@@ -35,7 +38,14 @@ def facts(profiles: Profiles) -> dict[str, list[str]]:
         "kind": lambda p: ", ".join(list(p.kinds)[:3]),
         "median characters": lambda p: f"{p.length_percentiles['50']:,}",
     }
+    if any(profile.scores for profile in profiles.values()):
+        rows["scored"] = lambda p: percent(p.scores.scored if p.scores else 0)
+        rows |= {f"score, {name}": partial(_score, key) for key, name in PERCENTILES.items()}
     return {name: [row(profile) for profile in profiles.values()] for name, row in rows.items()}
+
+
+def _score(percentile: str, profile: Profile) -> str:
+    return f"{profile.scores.percentiles[percentile]:.2f}" if profile.scores else ""
 
 
 def shares(profiles: Profiles) -> list[Shares]:
@@ -69,10 +79,9 @@ def examples(profile: Profile, most_rules: int | None) -> Iterator[tuple[str, Ex
     """Each with its heading."""
     yield from (("a document", example) for example in profile.examples)
     yield from ((name, x.example) for name, x in profile.problems.items() if x.example)
+    if scores := profile.scores:
+        yield f"a low score, {scores.percentiles['10']:.2f}", scores.low
+        yield f"a high score, {scores.percentiles['90']:.2f}", scores.high
     for name, removal in list(profile.rules.items())[:most_rules]:
         if removal.example.text:
             yield f"removed by {name}", removal.example
-
-
-def percent(share: float) -> str:
-    return "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}" if share else "0"

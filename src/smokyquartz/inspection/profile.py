@@ -10,8 +10,12 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from smokyquartz.cleaning.judge import Cleaner
+from smokyquartz.cleaning.scoring import refuse_unscored
 from smokyquartz.inspection.excerpts import Example, opening
 from smokyquartz.inspection.problems import Problem, find_problems
+from smokyquartz.inspection.scores import Scores, describe_scores
+from smokyquartz.quality.ranks import ranking_of
+from smokyquartz.quality.scorer import Scorer
 from smokyquartz.recipe import Source
 from smokyquartz.sources.sample import sample_source
 from smokyquartz.store.files import Json
@@ -48,18 +52,27 @@ class Profile:
     length_shares: list[float]  # below, between and above `LENGTH_EDGES`
     problems: dict[str, Problem]
     rules: dict[str, Removal]
+    scores: Scores | None
     kept_documents: float  # before deduplication
     kept_text: float
     kept_text_by_language: dict[str, float]
     examples: list[Example]
 
 
-def profile_source(name: str, source: Source, folder: Path, documents: int) -> Profile:
+def profile_source(
+    name: str, source: Source, folder: Path, documents: int, scorer: Scorer | None = None
+) -> Profile:
     cleaner = Cleaner(name, source, folder)
     cleaner.prepare()
+    cleaner.scorer = scorer
     sample = sample_source(name, source, folder, documents, documents * _BYTES_PER_DOCUMENT)
     (records,) = sample.records.combine_chunks().to_batches()
     kept, _, audit = cleaner.clean(records)
+    if len(kept) and audit["score"].null_count == len(audit):
+        refuse_unscored(name, source)
+    if source.uses("top_share"):
+        cleaner.ranking = ranking_of([audit])
+        kept, _, audit = cleaner.clean(records)
     readable = records["fault"].is_null()
     lengths = pc.utf8_length(records["text"].filter(readable)).to_numpy()
     lengths = lengths if len(lengths) else np.zeros(1)
@@ -80,6 +93,7 @@ def profile_source(name: str, source: Source, folder: Path, documents: int) -> P
         length_shares=(bins / len(lengths)).tolist(),
         problems=find_problems(records),
         rules=_removals(records, audit, sizes),
+        scores=describe_scores(records, audit),
         kept_documents=len(kept) / len(records),
         kept_text=float(kept_sizes.sum() / max(sizes.sum(), 1)),
         kept_text_by_language=_shares(kept["language"], kept_sizes.tolist()),

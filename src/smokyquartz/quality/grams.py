@@ -1,16 +1,21 @@
-"""A text as the set of its hashed n-grams of one and two units, and sums over those sets."""
+"""A text as the set of its hashed units and pairs of units, and sums over those sets.
+
+Here any other character is a unit too, but for the space after a word.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from smokyquartz.text.kernel import MULTIPLIER, Offsets, Texts, Words, kernel
+from smokyquartz.text.characters import character_table, decode
+from smokyquartz.text.kernel import MULTIPLIER, Bytes, Offsets, Texts, Words, kernel
 from smokyquartz.text.pieces import openings
-from smokyquartz.text.units import Units, split_units
+from smokyquartz.text.units import RUN, read_unit
 
 BITS = 20
 BUCKETS = 1 << BITS
+_SPACE = ord(" ")
 
 Weights = NDArray[np.float32]  # [BUCKETS, 2]: side by side, so that one cache line holds both
 
@@ -22,30 +27,49 @@ class Grams(NamedTuple):
     offsets: Offsets
 
 
-def hash_grams(units: Units) -> Words:
-    """[units, 2]: the bucket of each unit, and that of the pair which it ends."""
-    buckets = np.empty((len(units.ids), 2), np.uint32)
-    _hash(units.ids, units.offsets, buckets)
-    return buckets
+class Hashed(NamedTuple):
+    """A row for each unit and mark. Those of text `i` are from `offsets[i]` to `offsets[i + 1]`."""
+
+    buckets: Words  # [rows, 2]: its own, and that of the pair which it ends
+    ends: Words  # the byte after it, within its text
+    offsets: Offsets
+
+
+def hash_grams(texts: Texts) -> Hashed:
+    # Pages past the last row are never touched.
+    buckets, ends = np.empty((len(texts.data), 2), np.uint32), np.empty(len(texts.data), np.uint32)
+    offsets = _hash(*texts, character_table(), buckets, ends)
+    return Hashed(buckets[: offsets[-1]], ends[: offsets[-1]], offsets)
 
 
 def distinct_grams(texts: Texts) -> Grams:
-    units = split_units(openings(texts))
-    buckets = hash_grams(units).ravel()
-    offsets = _keep_distinct(buckets, 2 * units.offsets)
+    hashed = hash_grams(openings(texts))
+    buckets = hashed.buckets.ravel()
+    offsets = _keep_distinct(buckets, 2 * hashed.offsets)
     return Grams(buckets[: offsets[-1]], offsets)
 
 
 @kernel
-def _hash(ids: Words, offsets: Offsets, buckets: Words) -> None:
-    shift = np.uint64(64 - BITS)
+def _hash(data: Bytes, text_offsets: Offsets, table: Words, buckets: Words, ends: Words) -> Offsets:
+    offsets = np.zeros(len(text_offsets), np.int64)
+    count, shift = np.uint64(0), np.uint64(64 - BITS)
     for text in range(len(offsets) - 1):
+        at, end = text_offsets[text], text_offsets[text + 1]
         before = MULTIPLIER  # a text's first pair is its start and its first unit
-        for at in range(np.uint64(offsets[text]), np.uint64(offsets[text + 1])):
-            unit = np.uint64(ids[at]) * MULTIPLIER
-            buckets[at, 0] = unit >> shift
-            buckets[at, 1] = (before ^ unit >> np.uint64(32)) * MULTIPLIER >> shift
-            before = unit
+        while at < end:
+            start = at
+            unit, length, at = read_unit(data, at, end, table)
+            if not length:
+                unit = decode(data, start)[0]  # unfolded: the width of a comma tells much
+            own = np.uint64(unit) * MULTIPLIER
+            buckets[count, 0] = own >> shift
+            buckets[count, 1] = (before ^ own >> np.uint64(32)) * MULTIPLIER >> shift
+            ends[count], before = at - text_offsets[text], own
+            count += np.uint64(1)
+            if unit >= RUN and at < end and data[np.uint64(at)] == _SPACE:
+                at += 1
+        offsets[text + 1] = count
+    return offsets
 
 
 @kernel

@@ -142,7 +142,7 @@ def _blank_where_misleading(texts: Texts, signals: Signals, languages: np.ndarra
     fluent = signals["stop_words"] >= np.where(languages == "zh", _FLUENT_CHINESE, _FLUENT_OTHER)
     signals["punctuation"][fluent] = np.nan
     bare = np.flatnonzero((languages == "zh") & (signals["punctuation"] < _BARE))
-    signals["punctuation"][[row for row in bare if is_verse(texts, row)]] = np.nan
+    signals["punctuation"][[row for row in bare.tolist() if is_verse(texts, row)]] = np.nan
     # What is left of a whole page was chosen line by line, headings and lists included.
     signals["fragments"][fluent | (signals["trimmed"] >= _SORTED_ALREADY)] = np.nan
 

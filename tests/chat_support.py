@@ -28,5 +28,5 @@ def messages(*contents, system=None):
 def write_talk(folder):
     """Sixty questions with one answer, some of them asked twice, and one that is far too long."""
     talks = [messages(*[f"What is stone {n}?", ANSWER] * (1 + (n % 5 == 0))) for n in range(60)]
-    talks.append(messages(" ".join(f"Is it stone {n}?" for n in range(90)), ANSWER))
+    talks.insert(7, messages(" ".join(f"Is stone {n} heavy?" for n in range(90)), ANSWER))
     return write_jsonl(folder / "raw/talk.jsonl", ({"messages": talk} for talk in talks))

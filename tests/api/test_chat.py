@@ -32,8 +32,10 @@ def test_the_loss_is_on_the_replies_as_transformers_spells_them(tuned):
         talk = [turn._asdict() for turn in turns_of(document.text)]
         spelt = tokenizer.apply_chat_template(talk, return_assistant_tokens_mask=True)
         ids, learnt = torch.tensor([spelt.input_ids]), torch.tensor([spelt.assistant_masks])
-        nats += model(ids, labels=ids.where(learnt > 0, -100)).loss.item() * learnt.sum()
-        count += learnt.sum()
+        nats += model(ids, labels=ids.where(learnt > 0, -100)).loss.item() * sum(
+            spelt.assistant_masks
+        )
+        count += sum(spelt.assistant_masks)
     assert metrics(tuned, "chat")[0]["loss"] == pytest.approx(nats / count, abs=0.01)
     batch = Batches(tuned, "chat")[0]
     assert (batch["targets"].shape, (batch["targets"] != -100).sum()) == ((8, 128), count)
@@ -59,7 +61,11 @@ def test_the_oldest_exchanges_go_when_the_context_is_full(tuned):
     assert reply.messages[:-1] == talk
     kept = opened.reply([talk[0], *talk[1 + reply.forgotten :]])
     assert (kept.forgotten, kept.tokens) == (0, reply.tokens)
-    for wrong, message in [("7" * 300, "Shorten"), ([], "Give a string"), (["hi"], "Give a string")]:
+    for wrong, message in [
+        ("7" * 300, "Shorten"),
+        ([], "Give a string"),
+        (["hi"], "Give a string"),
+    ]:
         with pytest.raises(QuartzError, match=message):
             opened.reply(wrong)
 

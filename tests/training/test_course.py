@@ -57,7 +57,9 @@ def test_a_change_goes_on_from_the_checkpoint_before_it_and_is_recorded(tmp_path
     assert weights(run) == weights(train(tmp_path, "from_nothing"))
     earlier, later = (open_course(Run(run), number).schedule for number in (0, 1))
     assert earlier.pieces("base", 12) == later.pieces("base", 12)
-    assert later.tokens("base")["en"] == later.tokens("base", 12)["en"] < earlier.tokens("base")["en"]
+    assert (
+        later.tokens("base")["en"] == later.tokens("base", 12)["en"] < earlier.tokens("base")["en"]
+    )
 
 
 def test_a_longer_wsd_phase_keeps_the_steps_before_its_decay(tmp_path):
@@ -128,7 +130,7 @@ def test_a_first_phase_goes_on_from_any_llama(started):
     edit(started / "recipe.toml", '"llama"', '"moved"')
     assert plan(started / "recipe.toml", run).stages["train"] is None
     theirs.save_pretrained(started / "moved")
-    with pytest.raises(QuartzError, match="the weights of model.start changed"):
+    with pytest.raises(QuartzError, match=r"the weights of model\.start changed"):
         train(started, "more")
 
 

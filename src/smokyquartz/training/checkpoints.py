@@ -98,6 +98,7 @@ class Checkpoints:
                 return
         for note in notes:
             described |= json.loads(team.board.get(note))
+            team.board.delete_key(note)
         # Variants of the phase part at a fork, and should all go on from it exactly.
         keep = "all" if step in self._plan.forks else "weights" * (step % self._keep_every == 0)
         facts = {"step": step, "whole": True, "keep": keep or "nothing"}

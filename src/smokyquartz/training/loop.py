@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from threading import Event
 
 import torch
 
@@ -36,17 +37,18 @@ def train(
     """
     keep_freed_memory()
     try:
-        _train(course, order, store, team, report)
+        with noting_sigterm() as sigterm:
+            _train(course, order, store, team, report, sigterm)
+            team.sum(0)
     except torch.OutOfMemoryError as error:
         raise QuartzError(
             f"The device ran out of memory with {order.layout}. Free it of other programs, or try "
             "--micro-batch 1, --recompute, --sequence or more devices. Checkpoints are kept."
         ) from error
-    team.sum(0)
 
 
 def _train(
-    course: Course, order: Order, store: Store, team: Team, report: Callable[[Json], None]
+    course: Course, order: Order, store: Store, team: Team, report: Callable[[Json], None], sigterm: Event
 ) -> None:
     plan = course.schedule.plan(order.phase)
     model, optimizer, history = _restore(course, order, team)
@@ -57,7 +59,7 @@ def _train(
     usual = max(plan.steps // 10, affordable, 1)
     validate_every = course.training.monitoring.validation_steps or usual
 
-    with noting_sigterm() as sigterm, Checkpoints(store, course, plan, team) as checkpoints:
+    with Checkpoints(store, course, plan, team) as checkpoints:
         started = time.monotonic()
         for step, batch in zip(steps, batches(course, plan, steps, team), strict=True):
             metrics = {"step": step} | train_step(

@@ -84,6 +84,8 @@ def _fitted(layout: Layout, course: Course, plan: PhasePlan) -> Layout:
         raise QuartzError(f"{here} processes need a GPU each, and this machine shows {present}.")
     else:
         memory = torch.cuda.get_device_properties(0).total_memory
+        if here < present:
+            progress.say(f"This machine has {present} GPUs, and {here} will train: see --devices.")
     fitted = fit(layout, shape, plan.rows_per_step, memory, kind, bf16)
     if (needed := memory_per_device(shape, fitted, kind, bf16)) > _SURELY_TOO_MUCH * memory:
         raise QuartzError(

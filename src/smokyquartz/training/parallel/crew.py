@@ -51,11 +51,10 @@ def run_crew(folder: Path, order: Order, report: Callable[[Json], None]) -> None
 
 
 def _watch(members: Members, sigterm: threading.Event, report: Callable[[Json], None]) -> None:
-    running = list(members)
+    running, unwarned = list(members), list(members.values())
     while running:
-        if sigterm.is_set():
-            for member in members.values():
-                member.terminate()
+        while sigterm.is_set() and unwarned:
+            unwarned.pop().terminate()
         for connection in wait(running, _TICK_SECONDS):
             assert isinstance(connection, Connection)
             try:
@@ -63,7 +62,7 @@ def _watch(members: Members, sigterm: threading.Event, report: Callable[[Json], 
             except EOFError:
                 running.remove(connection)
                 if members[connection].wait() == -signal.SIGTERM and sigterm.is_set():
-                    return  # it had not started to train
+                    return  # before its first step or after the last save, so nothing is lost
                 _check_alive(members)
                 continue
             if isinstance(message, Exception):

@@ -49,7 +49,7 @@ def forward_and_backward(
         earlier_states, earlier_output = waiting.popleft()
         if team.is_last:
             total += earlier_output.detach()
-        gradient = None if team.is_last else torch.empty_like(earlier_output)
+        gradient = None if team.is_last else earlier_output.new_empty(earlier_output.shape)
         team.trade(team.stage + 1, output, gradient)
         hold(tick < count + ahead - 1)
         torch.autograd.backward(earlier_output, gradient)

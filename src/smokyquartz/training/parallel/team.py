@@ -81,7 +81,7 @@ class Team:
         peer = self.rank + (stage - self.stage) * self.layout.stage_devices
         # As one batch, since a send on its own would block a peer that is sending too.
         if calls := [
-            dist.P2POp(call, tensor.detach(), peer, self._stage_group)
+            dist.P2POp(call, tensor.detach().contiguous(), peer, self._stage_group)
             for call, tensor in ((dist.isend, given), (dist.irecv, taken))
             if tensor is not None
         ]:

@@ -1,0 +1,94 @@
+from dataclasses import replace
+from itertools import chain
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
+
+from smokyquartz import QuartzError
+from smokyquartz.model.llama import new_llama
+from smokyquartz.model.shape import shape_of
+from smokyquartz.recipe.training import ModelSettings
+from smokyquartz.tokens.shards import Packed
+from smokyquartz.training.optimizer import new_optimizer
+from smokyquartz.training.parallel.layout import (
+    Layout,
+    fit,
+    memory_per_device,
+    stage_layers,
+    step_flops,
+)
+from smokyquartz.training.parallel.sharding import meta_stage
+from smokyquartz.training.step import train_step
+
+PAPER = shape_of(ModelSettings(layers=32, hidden=4096, heads=32), 68_000, 8192, 1e4)
+A800 = 80 * 2**30
+
+
+def test_the_papers_model_splits_into_four_stages_on_the_meta_device():
+    stages = [dict(meta_stage(PAPER, stage, 4).named_parameters()) for stage in range(4)]
+    whole = dict(meta_stage(PAPER, 0, 1).named_parameters())
+    assert list(chain(*stages)) == list(whole)
+    assert all(weight.is_meta for stage in stages for weight in stage.values())
+    sizes = [sum(weight.numel() for weight in stage.values()) for stage in stages]
+    assert sum(sizes) == PAPER.parameters == pytest.approx(7e9, rel=0.01)
+    assert max(sizes) < 1.15 * min(sizes)
+
+
+@given(st.integers(1, 40), st.integers(1, 40), st.integers(10, 10**6))
+def test_each_stage_has_a_layer_and_each_layer_one_stage(stages, more_layers, vocabulary):
+    shape = replace(PAPER, layers=stages + more_layers - 1, vocabulary=vocabulary)
+    assert all(ranges := stage_layers(shape, stages))
+    assert list(chain(*ranges)) == list(range(shape.layers))
+
+
+def test_flops_are_torchs_count_of_the_products_and_the_attention_that_masks_leave(monkeypatch):
+    monkeypatch.setenv("QUARTZ_FP32", "1")
+    shape = shape_of(ModelSettings(layers=2, hidden=16, heads=2, kv_heads=1), 50, 32, 1e4)
+    model, lengths = new_llama(shape, 0), [3, 17, 12]
+    with FlopCounterMode(display=False) as counter:
+        batch = [Packed(*np.zeros((2, 32), np.int64), lengths)]
+        train_step(model, new_optimizer(model, "adamw"), batch, 0)
+    counts = counter.get_flop_counts()["Global"]
+    products = sum(count for op, count in counts.items() if op is torch.ops.aten.mm)
+    pairs = sum(key <= query for n in lengths for query in range(n) for key in range(n))
+    # Scores and mixing, each a multiplication and an addition, forward and twice backward.
+    assert step_flops(shape, lengths) == products + 2 * 2 * 3 * pairs * shape.hidden * shape.layers
+
+
+def test_memory_is_given_up_in_the_order_of_least_cost():
+    def fitted(layout, memory=A800, shape=PAPER):
+        layout = fit(layout, shape, 512, memory)
+        assert memory_per_device(shape, layout) < memory
+        return layout.replicas, layout.resident, layout.recompute
+
+    assert fitted(Layout(64, pipeline=4, nodes=8)) == (2, True, False)
+    assert fitted(Layout(64, nodes=8), 2 * A800) == (8, True, False)
+    assert fitted(Layout(64, nodes=8)) == (8, False, False)
+    assert fitted(Layout(8), shape=replace(PAPER, context=32768)) == (1, False, True)
+    assert fitted(Layout(8, sequence=4), shape=replace(PAPER, context=32768)) == (1, False, False)
+
+
+def test_what_the_user_gives_stands():
+    given = Layout(8, replicas=2, micro_batch=3, recompute=False, resident=True)
+    assert fit(given, PAPER, 512, memory=1) == given
+    assert str(given) == "--devices 8 --replicas 2 --micro-batch 3"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"devices": 0}, "--devices is 0"),
+        ({"micro_batch": -1}, "--micro-batch is -1"),
+        ({"pipeline": 2}, "a multiple of 2 devices, and there are 1"),
+        ({"devices": 8, "pipeline": 2, "replicas": 3}, "--replicas 3 needs a multiple of 6"),
+        ({"devices": 33, "pipeline": 33}, "32 at most"),
+        ({"devices": 3, "sequence": 3}, "divide the model's 32 heads"),
+    ],
+)
+def test_an_impossible_layout_is_refused(options, message):
+    with pytest.raises(QuartzError, match=message):
+        fit(Layout(**options), PAPER, 512, A800)

@@ -1,0 +1,132 @@
+"""What only a GPU can show: NCCL, FSDP2 in bf16, pinned copies, and the memory estimate."""
+
+import os
+import signal
+from itertools import count
+
+import numpy as np
+import pytest
+import torch
+from support import RECIPE, metrics, write_project
+from torch.distributed.device_mesh import init_device_mesh
+
+from smokyquartz import QuartzError, build
+from smokyquartz.model.shape import shape_of
+from smokyquartz.model.tensors import save_tensors
+from smokyquartz.recipe.training import ModelSettings
+from smokyquartz.tokens.shards import Packed
+from smokyquartz.training import loop, step
+from smokyquartz.training.optimizer import new_optimizer
+from smokyquartz.training.parallel.layout import Layout, memory_per_device
+from smokyquartz.training.parallel.sharding import meta_stage, place
+from smokyquartz.training.parallel.team import Team
+from smokyquartz.training.speed import compile_parts
+from smokyquartz.training.state import fill_optimizer, fill_weights, snapshot
+from smokyquartz.training.step import train_step
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+GPU = torch.device("cuda", 0)
+SHAPE = shape_of(ModelSettings(layers=2, hidden=256, heads=4, kv_heads=2), 1000, 512, 1e4)
+
+
+def batch(shape, rows=1):
+    ids = np.random.default_rng(0).integers(shape.vocabulary, size=(2, 2, rows * shape.context))
+    return [Packed(*pair, [101, shape.context - 101] * rows) for pair in ids]
+
+
+def started(team, shape=SHAPE, name="adamw", checkpoint=None, compiled=False):
+    model = meta_stage(shape, 0, 1)
+    if compiled:
+        compile_parts(model)
+    place(model, team)
+    fill_weights(model, checkpoint, 1, team)
+    optimizer = new_optimizer(model, name)
+    if checkpoint:
+        fill_optimizer(optimizer, model, checkpoint, team)
+    return model, optimizer
+
+
+def losses(model, optimizer, team, steps):
+    return [train_step(model, optimizer, batch(SHAPE), 1e-3, team)["loss"] for _ in range(steps)]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "compiled"),
+    [
+        ("adamw", {"resident": True}, False),
+        ("muon", {"resident": False, "recompute": True}, False),
+        ("adamw", {"resident": False, "recompute": True}, True),
+    ],
+)
+def test_fsdp2_on_nccl_matches_a_plain_model_which_resumes_from_it(
+    tmp_path, monkeypatch, name, options, compiled
+):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    alone = Team(GPU)
+    expected = losses(*started(alone, name=name), alone, 6)
+    with Team(GPU, Layout(**options)).connected() as team:
+        # One device needs neither, but they run the code that many do.
+        team.weight_mesh, team.row_group = init_device_mesh("cuda", (1,)), torch.distributed.group.WORLD
+        model, optimizer = started(team, name=name, compiled=compiled)
+        found = losses(model, optimizer, team, 3)
+        for file, tensors in snapshot(model, optimizer, team).items():
+            save_tensors(tensors, tmp_path / file)
+        sharded = losses(*started(team, name=name, checkpoint=tmp_path), team, 3)
+    plain = losses(*started(alone, name=name, checkpoint=tmp_path), alone, 3)
+    assert expected[-1] < expected[0] - 0.3
+    assert found + sharded == pytest.approx(expected, abs=0.02)
+    assert found + plain == pytest.approx(expected, abs=0.02)
+
+
+def test_micro_batches_never_wait_for_the_device(monkeypatch):
+    team, passes = Team(GPU), step.forward_and_backward
+    model, optimizer = started(team)
+    losses(model, optimizer, team, 1)
+
+    def with_no_waiting(*arguments):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return passes(*arguments)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(step, "forward_and_backward", with_no_waiting)
+    assert losses(model, optimizer, team, 1)[0] > 0
+
+
+@pytest.mark.parametrize(("rows", "recompute"), [(1, False), (4, False), (8, True)])
+def test_the_memory_estimate_is_safe_and_close(rows, recompute):
+    shape = shape_of(ModelSettings(layers=12, hidden=1024), 68_000, 8192, 1e4)
+    team = Team(GPU, Layout(micro_batch=rows, recompute=recompute))
+    if (estimate := memory_per_device(shape, team.layout)) > torch.cuda.mem_get_info()[0]:
+        pytest.skip("needs a larger GPU")
+    torch.cuda.reset_peak_memory_stats()
+    others = torch.cuda.memory_allocated()
+    model, optimizer = started(team, shape)
+    for _ in range(2):
+        train_step(model, optimizer, batch(shape, rows), 1e-4, team)
+    peak = torch.cuda.max_memory_allocated() - others
+    print(f"{team.layout}: estimated {estimate / 1e9:.1f} GB, peak {peak / 1e9:.1f} GB")
+    assert peak < estimate < 1.6 * peak
+
+
+def test_a_build_stops_resumes_and_learns(tmp_path, monkeypatch):
+    recipe, steps = write_project(tmp_path), count(1)
+
+    def stopping_step(*arguments):
+        if next(steps) == 13:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return train_step(*arguments)
+
+    monkeypatch.setattr(loop, "train_step", stopping_step)
+    with pytest.raises(SystemExit):
+        build(recipe, tmp_path / "run", until="train", progress=False)
+    build(recipe, tmp_path / "run", until="train", progress=False)
+    assert next(steps) == 35
+    lines = metrics(tmp_path / "run")
+    assert max(score["loss"] for score in lines[-1]["validation"].values()) < lines[0]["loss"]
+
+    recipe.write_text(RECIPE.replace("steps = 4", "steps = 5"))
+    with pytest.raises(QuartzError, match="need a GPU each"):
+        build(recipe, tmp_path / "run", retrain=True, devices=torch.cuda.device_count() + 1)

@@ -6,7 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 
+from smokyquartz.sources.conversations import OPENING
 from smokyquartz.text.characters import (
     FOLDED,
     PUNCTUATION,
@@ -25,6 +28,7 @@ from smokyquartz.text.kernel import (
     kernel,
     view_texts,
 )
+from smokyquartz.text.spans import as_strings
 from smokyquartz.text.units import Units
 
 SHINGLE = 5
@@ -57,12 +61,15 @@ def shingles(texts: Texts, tokens: Units | Lists) -> Lists:
     """In the order of the text, repeats included.
 
     A text too short for two shingles has two hashes of its bytes instead, so it is like no text
-    but its exact copies: `C++` and `C#` have the same units.
+    but its exact copies: `C++` and `C#` have the same units. So has a conversation, since many
+    share a long prompt and differ only in the few words that they are there to teach.
     """
-    counts = np.maximum(np.diff(tokens.offsets) - SHINGLE + 1, 2)
+    counts = np.diff(tokens.offsets) - SHINGLE + 1
+    whole = (counts < 2) | pc.match_substring_regex(as_strings(*texts), OPENING).to_numpy(False)
+    counts[whole] = 2
     offsets = np.concatenate([[0], np.cumsum(counts)])
     result = Lists(np.empty(offsets[-1], np.uint32), offsets)
-    _shingle(*texts, tokens[0], tokens.offsets, *result)
+    _shingle(*texts, tokens[0], tokens.offsets, whole, *result)
     return result
 
 
@@ -105,12 +112,18 @@ def _scramble(word: np.uint32) -> np.uint32:
 
 @kernel
 def _shingle(
-    data: Bytes, text_offsets: Offsets, ids: Words, id_offsets: Offsets, out: Words, ends: Offsets
+    data: Bytes,
+    text_offsets: Offsets,
+    ids: Words,
+    id_offsets: Offsets,
+    whole: NDArray[np.bool_],
+    out: Words,
+    ends: Offsets,
 ) -> None:
     for text in range(len(text_offsets) - 1):
         tokens = ids[id_offsets[text] : id_offsets[text + 1]]
         hashes = out[ends[text] : ends[text + 1]]
-        if len(tokens) > SHINGLE:
+        if not whole[text]:
             for i in range(len(hashes)):
                 total = np.uint32(0)
                 for k in range(SHINGLE):

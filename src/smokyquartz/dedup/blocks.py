@@ -64,8 +64,8 @@ class Block:
     def kept_rows(self, *except_for: Offsets) -> Offsets:
         wanted = np.ones(self.documents, bool)
         for segment, start in zip(self.segments, self._starts, strict=False):
-            if segment.removed_file:
-                wanted[start + read_table(segment.removed_file)["row"].to_numpy()] = False
+            for file in segment.removed_files:
+                wanted[start + read_table(file)["row"].to_numpy()] = False
         for rows in except_for:
             wanted[rows] = False
         return np.flatnonzero(wanted)

@@ -56,9 +56,7 @@ def _sorted_groups(segments: Sequence[Segment]) -> Iterator[tuple[pa.Table, pa.T
         return
     with pq.ParquetFile(segments[0].text_file) as file:
         for segment in segments:
-            splits, start = _splits(segment), 0
-            listed = segment.removed_file
-            removals = read_table(listed) if listed else REMOVED.empty_table()
+            splits, removals, start = _splits(segment), segment.removals(), 0
             removed_rows = np.array(removals["row"], np.int64)
             for group in segment.groups:
                 table = file.read_row_group(group, use_threads=False)

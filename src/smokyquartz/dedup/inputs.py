@@ -11,9 +11,10 @@ from smokyquartz.store.run import Run, is_run
 from smokyquartz.store.spec import Spec
 from smokyquartz.store.stage import Job, Workshop
 
-VERSION = 3
+VERSION = 4
 CLEANED_TEXT = "the cleaned text"  # the name of the stage's main input
 HASHES, REMOVALS, SPLITS = "dedup-hashes", "dedup-removals", "dedup-splits"  # of its entries
+CONTAMINATION = "dedup-contamination"
 
 TEXT_FILE = "cleaned/part.parquet"
 
@@ -42,6 +43,16 @@ def shard_segments(shards: Sequence[Entry], hashed: Sequence[Entry]) -> list[lis
     ]
 
 
+def decontaminated(by_shard: list[list[Segment]], entries: Sequence[Entry]) -> list[list[Segment]]:
+    """The segments, less what `decontaminate` removes. Without it there are no entries."""
+    if not entries:
+        return by_shard
+    return [
+        [replace(s, removed_files=(entry.folder / s.hash_file.name,)) for s in segments]
+        for segments, entry in zip(by_shard, entries, strict=True)
+    ]
+
+
 def decided(segment: Segment, removals: Entry | None, splits: Entry | None = None) -> Segment:
     """The segment, with its files from these entries."""
 
@@ -50,7 +61,8 @@ def decided(segment: Segment, removals: Entry | None, splits: Entry | None = Non
             entry.folder / segment.file_name if entry and segment.file_name in entry.files else None
         )
 
-    return replace(segment, removed_file=file(removals), held_file=file(splits))
+    removed = (*segment.removed_files, *filter(None, [file(removals)]))
+    return replace(segment, removed_files=removed, held_file=file(splits))
 
 
 class EarlierRun:
@@ -80,8 +92,12 @@ class EarlierRun:
 
     def segments(self, number: int) -> Iterator[Segment]:
         parts = {part.spec.name: part for part in self._stage.parts}
-        hashed = [part for part in self._stage.parts if part.spec.name == HASHES]
-        for segments in shard_segments(self._cleaned.parts_with(TEXT_FILE), hashed):
+        hashed, contamination = (
+            [part for part in self._stage.parts if part.spec.name == name]
+            for name in (HASHES, CONTAMINATION)
+        )
+        by_shard = shard_segments(self._cleaned.parts_with(TEXT_FILE), hashed)
+        for segments in decontaminated(by_shard, contamination):
             for segment in segments:
                 segment = decided(segment, parts.get(REMOVALS), parts[SPLITS])
                 yield replace(segment, source=f"{number}/{segment.source}")

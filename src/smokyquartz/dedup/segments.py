@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from smokyquartz.dedup.minhash import HASHES, signatures
 from smokyquartz.dedup.urls import normalise
+from smokyquartz.schema import REMOVED
 from smokyquartz.store.entries import Entry
 from smokyquartz.store.files import Json
 from smokyquartz.text.kernel import Offsets, view_texts
@@ -21,6 +22,7 @@ from smokyquartz.workers import report_share
 _MOST_BYTES, _MOST_DOCUMENTS = 32 * 2**20, 2**17
 
 HASH_BYTES = {"sha256": 32, "url": 16, "signature": 2 * HASHES}
+REMOVED_ROWS = pa.schema([REMOVED.field(name) for name in ("row", "rule", "value", "duplicate_of")])
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,12 @@ class Segment:
     text_file: Path
     groups: range  # its row groups in that file
     hash_file: Path
-    removed_file: Path | None = None  # once it is known: a table of the rows that are removed
+    removed_files: tuple[Path, ...] = ()  # as they become known: tables of the removed rows
     held_file: Path | None = None  # and one of those that are kept, but not for training
+
+    def removals(self) -> pa.Table:
+        tables = (read_table(file).cast(REMOVED_ROWS) for file in self.removed_files)
+        return pa.concat_tables([REMOVED_ROWS.empty_table(), *tables]).sort_by("row")
 
     def texts(self, rows: Offsets) -> Iterator[pa.Array]:
         """The texts of these rows, which ascend. Only row groups that hold one are read."""

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from smokyquartz.dedup import inputs
 from smokyquartz.dedup.blocks import Block
+from smokyquartz.dedup.contamination import Decontamination
 from smokyquartz.dedup.corpus import Part, add_counts, no_documents, write_part
 from smokyquartz.dedup.desk import Desk, as_blocks, open_desk
 from smokyquartz.dedup.given import GivenText
@@ -40,6 +41,7 @@ class _Steps:
         self.earlier = [EarlierRun(path, recipe.folder, run) for path in against]
         self.memory = dedup.memory_gb * 1e9
         self.given = GivenText(recipe, cleaned, run.memo) if recipe.validation.withhold else None
+        self.decontamination = Decontamination(recipe, run.memo)
         self.untouched = [name for name, source in recipe.sources.items() if source.compare_only]
         # Removing fewer near copies must not let those of held-out text be trained on.
         self.held_similarity = min(dedup.similarity, Dedup().similarity)
@@ -48,6 +50,7 @@ class _Steps:
             f"the earlier run {number}": other.digest
             for number, other in enumerate(self.earlier, 1)
         }
+        texts |= self.decontamination.inputs
         removal = {
             "dedup": dedup.model_dump(include={"enabled", "similarity", "verify"}),
             "sources": {name: {"compare_only": True} for name in self.untouched},
@@ -64,6 +67,8 @@ class _Steps:
     def run(self, workshop: Workshop, folder: Path) -> Output:
         hashed = inputs.hash_shards(workshop, self.shards)
         by_shard = inputs.shard_segments(self.shards, hashed)
+        contamination = self.decontamination.entries(workshop, self.shards, by_shard)
+        by_shard = inputs.decontaminated(by_shard, contamination)
         own = [*chain(*by_shard)]
         earlier = self._blocks(s for n, run in enumerate(self.earlier) for s in run.segments(n))
         removals = self._removals(workshop, earlier, own) if self.recipe.dedup.enabled else None
@@ -76,8 +81,9 @@ class _Steps:
         sources = {name: {"kind": kind} | no_documents() for name, kind in self.kinds.items()}
         for part in parts:
             add_counts(sources[part.facts["source"]], part.facts)
-        # A later run that is built against this one reads the first three.
-        return Output({"sources": sources}, [*hashed, *filter(None, [removals]), splits, *parts])
+        # A later run that is built against this one reads these.
+        steps = [*hashed, *contamination, *filter(None, [removals]), splits]
+        return Output({"sources": sources}, [*steps, *parts])
 
     def _blocks(self, segments: Iterable[Segment]) -> list[Block]:
         return as_blocks([*segments], self.memory)
@@ -120,5 +126,6 @@ class _Steps:
             for entry in filter(None, [removals, splits])
         ]
         digests = {CLEANED_TEXT: text_digest(shard), "verdicts": digest_json(verdicts)}
+        digests |= self.decontamination.inputs
         spec = Spec("dedup-part", VERSION, {"source": source, "kind": part.kind}, digests)
         return Job(spec, part, sum(segment.size for segment in segments))

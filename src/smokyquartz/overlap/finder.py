@@ -42,6 +42,7 @@ class Finder:
     probes: Probes
     seeds: list[Seeds]
     contexts: Contexts
+    names: pa.Array  # for each target, of the first item that has it
     least: Thresholds
 
     def find(self, texts: pa.Array) -> Finds:
@@ -75,7 +76,17 @@ def build_finder(
         Listed(*item, q if wanted[q] else None, len(wanted) + c if long[c] else None)
         for item, q, c in zip(items, question_numbers, context_numbers, strict=True)
     ]
-    return Finder(probes, choose_seeds(probes, grams, wanted), contexts, least), listed
+    names = _names(listed, len(wanted) + len(long))
+    return Finder(probes, choose_seeds(probes, grams, wanted), contexts, names, least), listed
+
+
+def _names(listed: Sequence[Listed], count: int) -> pa.Array:
+    names = {
+        target: f"{own.task}/{own.split}/{own.item.subject}:{own.item.index}"
+        for own in reversed(listed)
+        for target in (own.question, own.context)
+    }
+    return pa.array(map(names.get, range(count)), pa.string())
 
 
 def _parts(item: Item) -> tuple[str, ...]:

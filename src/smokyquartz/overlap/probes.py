@@ -57,7 +57,7 @@ def join(tasks: Sequence[Probes]) -> Probes:
 
 
 def can_be_found(probes: Probes, grams: Grams, least_weight: float) -> NDArray[np.bool_]:
-    """Which probes ask something, weigh enough, and differ from most others in more than symbols."""
+    """Which probes ask something, weigh enough, and are set apart by more than their symbols."""
     starts = probes.parts[probes.questions]
     asks = probes.parts[probes.questions[:-1] + 1] > starts[:-1]
     weights, keys = (

@@ -62,8 +62,10 @@ class _Sightings:
         self.held += other.held[: MOST_DOCUMENTS - len(self.held)]
 
 
-def scan_corpus(workshop: Workshop, corpus: Entry, tasks: Sequence[Task]) -> dict[str, Overlap]:
-    """Give whole tasks, not selections: an item is judged by how it differs from the others."""
+def scan_corpus(
+    workshop: Workshop, corpus: Entry, tasks: Sequence[Task], chosen: Sequence[Task]
+) -> dict[str, Overlap]:
+    """Report on the items `chosen` of the whole `tasks`, whose other items show what is common."""
     finder, listed = build_finder(tasks)
     scan = partial(_scan_shard, share_finder(finder, workshop.store.scratch))
     sought = {"the tasks": digest_json([(task.name, task.digest) for task in tasks])}
@@ -75,7 +77,7 @@ def scan_corpus(workshop: Workshop, corpus: Entry, tasks: Sequence[Task]) -> dic
     for part in workshop.make_parts(scan, jobs, "overlap"):
         for target, sightings in read_json(part.folder / _FILE).items():
             seen.setdefault(int(target), _Sightings()).add(_Sightings(**sightings))
-    return {t.name: _overlap([own for own in listed if own.task == t.name], seen) for t in tasks}
+    return {task.name: _overlap(task, listed, seen) for task in chosen}
 
 
 def _scan_shard(finder_file: Path, shard: CorpusShard, folder: Path) -> Json:
@@ -96,7 +98,9 @@ def _scan_shard(finder_file: Path, shard: CorpusShard, folder: Path) -> Json:
     return {}
 
 
-def _overlap(listed: Sequence[Listed], seen: dict[int | None, _Sightings]) -> Overlap:
+def _overlap(task: Task, listed: Sequence[Listed], seen: dict[int | None, _Sightings]) -> Overlap:
+    wanted = {(task.name, s, i.subject, i.index) for s, items in task.splits.items() for i in items}
+    listed = [o for o in listed if (o.task, o.split, o.item.subject, o.item.index) in wanted]
     test = [own for own in listed if own.split == "test"]
     found = [own for own in listed if own.question in seen or own.context in seen]
     flagged = [_flagged(own, seen) for own in found if own.split == "test"]

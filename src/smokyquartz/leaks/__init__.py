@@ -1,0 +1,1 @@
+"""The loss test: has a model learnt a benchmark's test items?"""

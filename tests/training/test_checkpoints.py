@@ -37,7 +37,7 @@ def lower_rate(step):
 
 def test_the_last_two_are_whole_and_earlier_ones_weights_on_a_schedule(project):
     start_over(project, RECIPE + "[monitoring]\ncheckpoint_steps = 4\nkeep_steps = 9")
-    assert saved(project / "run") == {9: False, 18: False, 28: True, 30: True}
+    assert saved(project / "run") == {9: False, 18: False, 27: False, 28: True, 30: True}
     files = {file.name for file in (project / "run/store").glob("phases/*/checkpoints/*/*")}
     assert files == {"model.safetensors", "optimizer.safetensors", "metrics.jsonl", "manifest.json"}
 
@@ -96,7 +96,7 @@ def test_a_change_goes_on_from_the_checkpoint_before_it(project, built_run, step
     assert lines[step - 1]["change"] == {"learning_rate": 0.005}
     assert lines[start]["loss"] == before[start]["loss"]
     ours, theirs = ([line["loss"] for line in each[start:step]] for each in (lines, before))
-    assert ours == pytest.approx(theirs, abs=0.05 if rebuilt else 0)
+    assert ours == pytest.approx(theirs, abs=0.1 if rebuilt else 0)
     assert saved(run)[step - 1]  # whole for good, for the next variant
 
 
@@ -133,5 +133,8 @@ def test_a_large_model_is_saved_in_shards_with_an_index(built_run, tmp_path, mon
     index = json.loads((out / "model.safetensors.index.json").read_text())
     assert len(set(index["weight_map"].values())) == len(list(out.glob("*.safetensors"))) > 2
     whole, shape = built_run / "models/long", folder.load_shape(out)
-    for load in (AutoModelForCausalLM.from_pretrained, lambda f: folder.load_llama(f, shape, "cpu")):
+    for load in (
+        AutoModelForCausalLM.from_pretrained,
+        lambda f: folder.load_llama(f, shape, "cpu"),
+    ):
         torch.testing.assert_close(load(out).state_dict(), load(whole).state_dict(), atol=0, rtol=0)

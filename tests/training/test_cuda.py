@@ -67,7 +67,10 @@ def test_fsdp2_on_nccl_matches_a_plain_model_which_resumes_from_it(
     expected = losses(*started(alone, name=name), alone, 6)
     with Team(GPU, Layout(**options)).connected() as team:
         # One device needs neither, but they run the code that many do.
-        team.weight_mesh, team.row_group = init_device_mesh("cuda", (1,)), torch.distributed.group.WORLD
+        team.weight_mesh, team.row_group = (
+            init_device_mesh("cuda", (1,)),
+            torch.distributed.group.WORLD,
+        )
         model, optimizer = started(team, name=name, compiled=compiled)
         found = losses(model, optimizer, team, 3)
         for file, tensors in snapshot(model, optimizer, team).items():

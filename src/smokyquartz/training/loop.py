@@ -48,7 +48,12 @@ def train(
 
 
 def _train(
-    course: Course, order: Order, store: Store, team: Team, report: Callable[[Json], None], sigterm: Event
+    course: Course,
+    order: Order,
+    store: Store,
+    team: Team,
+    report: Callable[[Json], None],
+    sigterm: Event,
 ) -> None:
     plan = course.schedule.plan(order.phase)
     model, optimizer, history = _restore(course, order, team)

@@ -36,7 +36,9 @@ def place(model: Any, team: Team) -> None:
     """Give a `meta_stage` empty memory on the team's device, for this process's rows alone."""
     if team.layout.recompute:
         for block in model.layers.values():
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
+            block.forward = partial(
+                checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False
+            )
     if mesh := team.weight_mesh:
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # slow to import
 

@@ -1,0 +1,137 @@
+"""The time of a 500-token trace on 1 GB of text: `trace_speed.py DATA WORK`.
+
+The text is spliced from runs of 1 to 8 units, each from a random place in one real source. So it has
+that source's words and short phrases, document lengths (books too) and share, and no long copies.
+No model is trained: a metrics file stands in for two epochs of steps, so that every hit has some.
+"""
+
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import orjson
+import pyarrow as pa
+import pyarrow.parquet as pq
+from measure import print_table, read_records
+
+import smokyquartz
+from smokyquartz.sources import shards
+from smokyquartz.store.run import Run
+from smokyquartz.text.kernel import view_texts
+from smokyquartz.text.spans import Spans, read_spans
+from smokyquartz.text.units import split_units
+from smokyquartz.tokenizer.engine import Tokenizer
+from smokyquartz.training.course import open_course
+from smokyquartz.training.history import record_training
+
+TEXT_BYTES, QUERY_TOKENS, QUERIES = 10**9, 500, 30
+UNSEEN = 10  # every tenth real document is kept out, for queries
+
+
+def spliced(texts: list[str], size: int, random: np.random.Generator) -> Iterator[str]:
+    whole = view_texts(pa.array(["\n".join(texts)]))
+    starts = split_units(whole).starts.astype(np.int64)
+    runs_per_character = len(starts) / sum(map(len, texts)) / 4.5
+    while size > 0:
+        runs = len(texts[random.integers(len(texts))]) * runs_per_character
+        firsts = random.integers(len(starts) - 8, size=int(runs) + 1)
+        lasts = firsts + random.integers(1, 9, len(firsts))
+        text = read_spans(whole, Spans(firsts, starts[firsts], starts[lasts])).data
+        size -= len(text)
+        yield str(text.data, "utf-8")
+
+
+def write_text(real: dict[str, list[str]], folder: Path) -> None:
+    random = np.random.default_rng(0)
+    sizes = {name: sum(len(text.encode()) for text in texts) for name, texts in real.items()}
+    for name, texts in real.items():
+        if not (folder / name).exists():
+            known = [text for number, text in enumerate(texts) if number % UNSEEN]
+            made = spliced(known, TEXT_BYTES * sizes[name] // sum(sizes.values()), random)
+            with (folder / "unfinished").open("wb") as file:
+                file.writelines(orjson.dumps({"text": text}) + b"\n" for text in made)
+            (folder / "unfinished").rename(folder / name)
+
+
+def prepare(names: list[str], work: Path, run: Path, shard_bytes: int) -> None:
+    tables = {
+        "sources": {name: {"path": name, "kind": "verbatim", "format": "jsonl"} for name in names},
+        "dedup": {"enabled": False},
+        "tokenizer": {"path": "tokenizer"},
+        "phases": [{"context": 4096, "batch_tokens": 2**17, "tokens": TEXT_BYTES // 2}],
+    }
+    with mock.patch.object(shards, "SHARD_BYTES", shard_bytes):
+        smokyquartz.build(smokyquartz.parse_recipe(tables, work), run, until="encode")
+    with (opened := Run(run)).locked():
+        course = open_course(opened)
+        record_training(opened, course, {s: opened.entry(s) for s in opened.note("current")})
+        (plan,) = course.schedule.plans
+        with opened.open_live(f"models/{plan.name}/metrics.jsonl") as file:
+            file.writelines(json.dumps({"step": n + 1}) + "\n" for n in range(plan.steps))
+    smokyquartz.Trail(run).ensure_index()
+
+
+def queries(texts: list[str], tokenizer: Tokenizer) -> list[str]:
+    """Each from a random place in a random one of the texts."""
+    random, made = np.random.default_rng(1), list[str]()
+    while len(made) < QUERIES:
+        text = texts[random.integers(len(texts))]
+        ids = tokenizer.encode(text[random.integers(len(text) + 1) :][: 10 * QUERY_TOKENS])
+        if len(ids) >= QUERY_TOKENS:
+            spelt = b"".join(map(tokenizer.token_bytes, ids[:QUERY_TOKENS]))
+            made.append(spelt.decode(errors="ignore").replace("\0", ""))
+    return made
+
+
+def milliseconds(work, texts: list[str]) -> str:
+    times = []
+    for text in texts:
+        started = time.perf_counter()
+        work(text)
+        times.append(1000 * (time.perf_counter() - started))
+    return f"{statistics.median(times):.0f} (worst {max(times):.0f})"
+
+
+def measure(run: Path, unseen: list[str]) -> list[object]:
+    tokenizer, trail = Tokenizer(run / "tokenizer/tokenizer.json"), smokyquartz.Trail(run)
+    files = sorted((run / "corpus").iterdir())
+    inside = [t for file in files for t in pq.read_table(file)["text"][:2].to_pylist()]
+    new, copied = queries(unseen, tokenizer), queries(inside, tokenizer)
+    for text in queries(unseen[::-1], tokenizer):  # others than those that are timed
+        found = trail.trace(text)
+    assert any(hit.steps for span in found.spans for hit in span.documents)
+    command = [sys.executable, "-m", "smokyquartz", "trace", run, "--"]
+    return [
+        len(list((run / "store/index-part").iterdir())),
+        milliseconds(trail.trace, new),
+        milliseconds(trail.trace, copied),
+        milliseconds(lambda text: trail.trace(text, step=100), new[:10]),
+        milliseconds(
+            lambda t: subprocess.run([*command, t], capture_output=True, check=True), new[:5]
+        ),
+    ]
+
+
+def main(data: Path, work: Path) -> None:
+    files = sorted((data / "corpus").glob("*.jsonl.zst"))
+    real = {f.name.split(".")[0]: [record["text"] for record in read_records(f)] for f in files}
+    work.mkdir(exist_ok=True)
+    if not (work / "tokenizer").exists():
+        smokyquartz.train_tokenizer(data / "corpus", work / "tokenizer")
+    write_text(real, work)
+    unseen, rows = [text for texts in real.values() for text in texts[::UNSEEN]], []
+    for name, shard_bytes in {"usual": shards.SHARD_BYTES, "small": 3_900_000}.items():
+        if not (work / name / "store/index").exists():
+            prepare(list(real), work, work / name, shard_bytes)
+        rows.append(measure(work / name, unseen))
+    print_table(["Shards", "Unseen text, ms", "Copied text", "With --step", "The command"], rows)
+
+
+if __name__ == "__main__":
+    main(*(Path(argument).absolute() for argument in sys.argv[1:]))

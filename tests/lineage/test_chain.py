@@ -1,0 +1,107 @@
+import json
+import os
+import shutil
+
+import pytest
+from support import edit, quartz
+
+import smokyquartz
+from smokyquartz.store.files import describe, read_json, write_json
+from smokyquartz.store.run import Run
+
+
+def difference(run, **options):
+    return smokyquartz.verify(run, progress=False, **options).difference
+
+
+def forge(entry, name):
+    """Make the entry's manifest agree with its changed file."""
+    manifest = read_json(entry.folder / "manifest.json")
+    manifest["files"][name] = describe(entry.folder / name)
+    write_json(entry.folder / "manifest.json", manifest)
+
+
+def checkpoints(run):
+    return list(run.glob("store/phases/*/checkpoints/*"))
+
+
+def test_a_sound_run_is_checked_from_its_raw_files_to_its_steps(project):
+    result = smokyquartz.verify(project / "run", progress=False)
+    assert (result.ok, result.raw_files, result.steps, result.unchecked) == (True, 3, 34, [])
+
+
+def test_the_final_weights_copied_over_a_checkpoints_fail_and_the_file_is_named(project):
+    run = project / "run"
+    key = Run(run).last_phases["base"]
+    file = next(run.glob(f"store/phases/{key}/checkpoints/*/model.safetensors"))
+    shutil.copyfile(run / "models/long/model.safetensors", file)
+    result = quartz("verify", run, "--json")
+    assert result.returncode == 1
+    assert f"{file} has changed" in result.stderr
+    assert json.loads(result.stdout)["ok"] is False
+
+
+def test_a_whole_checkpoint_in_the_place_of_another_fails(project):
+    first, second, *_ = checkpoints(project / "run")
+    shutil.copytree(first, second, dirs_exist_ok=True)
+    assert difference(project / "run") == f"{second}/manifest.json is that of another output."
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "raw/en.jsonl",
+        "run/store/clean-part/*/audit/*",
+        "run/store/encode-part/*/train/tokens.bin",
+        "run/store/index-part/*/*.arrow",
+        "run/corpus/*",
+        "run/models/long/model.safetensors",
+    ],
+)
+def test_one_changed_bit_is_found_though_size_and_time_are_the_same(project, pattern):
+    file = next(project.glob(pattern))
+    status, content = file.stat(), bytearray(file.read_bytes())
+    content[len(content) // 2] ^= 1
+    file.write_bytes(content)
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert f"{file} has changed" in difference(project / "run")
+
+
+def test_the_first_thing_in_the_chain_is_the_one_named(project):
+    (project / "run/tokenizer/tokenizer.json").unlink()
+    assert difference(project / "run").endswith("tokenizer/tokenizer.json is missing.")
+    edit(project / "raw/zh.jsonl", "的", "地")
+    assert difference(project / "run").startswith(f"The raw file {project / 'raw/zh.jsonl'}")
+
+
+def test_raw_files_that_are_gone_are_reported_as_not_checked(project):
+    smokyquartz.build(project / "recipe.toml", project / "run", progress=False)
+    (project / "raw/en.jsonl").unlink()
+    result = smokyquartz.verify(project / "run", progress=False)
+    assert (result.ok, result.raw_files, result.unchecked) == (True, 2, ["en/en.jsonl"])
+
+
+def test_tokens_with_a_forged_manifest_are_not_those_that_were_trained_on(project):
+    part = Run(project / "run").entry("encode").parts[0]
+    (part.folder / "train/tokens.bin").write_bytes(bytes(part.files["train/tokens.bin"]["size"]))
+    forge(part, "train/tokens.bin")
+    assert "'train'" in difference(project / "run")
+
+
+def test_a_step_whose_batch_is_not_the_one_that_the_data_gives(project):
+    model, name = Run(project / "run").entry("train").parts[0], "models/base/metrics.jsonl"
+    step = json.loads((model.folder / name).read_text().splitlines()[6])
+    edit(model.folder / name, step["batch_digest"], "0" * 16)
+    forge(model, name)
+    assert difference(project / "run", model="base").startswith("Step 7 of 'base' trained on")
+
+
+def test_an_earlier_model_is_checked_against_its_own_inputs(project):
+    run = project / "run"
+    key, tokens = Run(run).last_phases["long"], Run(run).entry("encode").parts[0].folder
+    edit(project / "recipe.toml", "english = 300", "english = 200")
+    smokyquartz.build(project / "recipe.toml", run, until="encode", retrain=True, progress=False)
+    assert smokyquartz.verify(run, model=key, progress=False).steps == 34
+    (tokens / "train/tokens.bin").unlink()
+    assert difference(run) is None
+    assert difference(run, model=key) == f"{tokens}/train/tokens.bin is missing."

@@ -1,0 +1,83 @@
+import pytest
+from support import quartz, sample_texts, write_jsonl
+
+import smokyquartz
+from smokyquartz import QuartzError, Trail
+
+ESSAY, OTHER, THIRD = sample_texts("en")[:3]
+HOSTILE = "\x1b]0;owned\x07\x1b[2J [bold]tag[/bold] zebra call 415-555-2671 today"
+RECORDS = [
+    {"text": f"{ESSAY}\r\nCall 415-55\u200b5-2671 or jane&#46;doe&#64;gmail.com for more of it."},
+    {"text": OTHER, "url": "https://www.example.com/page?utm_source=a"},
+    {"text": OTHER, "url": "https://example.org/copy"},
+    {"text": "Ring 415-555-2671", "url": "http://example.com/page/", "by": "jane.doe@gmail.com"},
+]
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stories")
+    write_jsonl(folder / "raw/web/a.jsonl", RECORDS)
+    with (folder / "raw/web/a.jsonl").open("a") as file:
+        file.write("{broken\n")
+    write_jsonl(folder / "raw/plain/a.jsonl", [HOSTILE])
+    sources = {"web": {"path": "raw/web"}, "plain": {"path": "raw/plain", "kind": "verbatim"}}
+    recipe = smokyquartz.parse_recipe({"sources": sources}, folder)
+    smokyquartz.build(recipe, folder / "run", until="dedup", progress=False)
+    (folder / "raw").rename(folder / "gone")
+    return folder / "run"
+
+
+def test_the_raw_text_and_each_edit_come_back_without_the_raw_file(run):
+    story = smokyquartz.why(run, "web/a.jsonl:1", raw=True)
+    assert story.raw == RECORDS[0]["text"]
+    assert story.text.endswith("Call <PHONE> or <EMAIL> for more of it.")
+    edits = {change.name: change for change in story.edits}
+    assert (edits["invisible"].before[-6:], edits["invisible"].old) == ("415-55", "\u200b")
+    assert (edits["mask_phone"].old, edits["mask_phone"].new) == ("415-555-2671", "<PHONE>")
+    assert (story.rule, story.trained, story.steps) == (None, False, [])
+
+
+@pytest.mark.parametrize("record", ["web/a.jsonl:1", "web/a.jsonl:4", "plain/a.jsonl:1"])
+def test_personal_data_is_hidden_even_where_only_an_edit_reveals_it(run, record):
+    story = smokyquartz.why(run, record)
+    shown = repr([story.raw, story.text, story.edits, story.meta])
+    assert "<PHONE>" in story.raw
+    assert not [part for part in ("415", "2671", "jane", "&#46;", "gmail") if part in shown]
+
+
+def test_a_removed_record_has_each_signal_against_its_threshold(run):
+    story = smokyquartz.why(run, "a.jsonl:4")
+    check = next(check for check in story.checks if check.failed)
+    assert (story.rule, story.value, story.split) == ("too_short", 4, None)
+    assert (check.rule, check.signal, check.value, check.above) == ("too_short", "units", 4, False)
+    assert check.limit > 4
+    assert smokyquartz.why(run, "a.jsonl:5").rule == "unreadable"
+
+
+def test_a_copy_names_the_one_that_was_kept(run):
+    story = smokyquartz.why(run, "https://example.org/copy")
+    assert (story.row, story.duplicate_of, story.raw) == (3, "web/a.jsonl:2", OTHER)
+
+
+def test_a_record_is_found_by_any_spelling_of_its_url_or_path(run):
+    trail = Trail(run)
+    story = trail.why("example.com/page")
+    assert (story.id, story.same_url) == ("web/a.jsonl:2", ["web/a.jsonl:4"])
+    assert trail.why("/data/raw/web/a.jsonl:1").id == "web/a.jsonl:1"
+    with pytest.raises(QuartzError, match=r"web/a\.jsonl:1, plain/a\.jsonl:1"):
+        trail.why("a.jsonl:1")
+
+
+@pytest.mark.parametrize("words", [["trace", "-"], ["why", "plain/a.jsonl:1"]])
+def test_corpus_text_stays_text_in_the_terminal(run, words):
+    printed = quartz(words[0], run, words[1], input="zebra call 415").stdout
+    assert "\\x1b[2J [bold]tag[/bold]" in printed
+    assert "<PHONE>" in printed
+    assert not [part for part in ("\x1b", "\x07", "2671") if part in printed]
+
+
+def test_a_run_that_was_only_cleaned_has_no_steps(run):
+    assert "--until encode" in quartz("batch", run, "--step", 1).stderr
+    with pytest.raises(QuartzError, match="not been trained"):
+        smokyquartz.trace(run, "zebra", step=1, progress=False)

@@ -1,0 +1,90 @@
+import pytest
+from support import edit, sample_texts, write_jsonl
+
+import smokyquartz
+from smokyquartz import QuartzError
+from smokyquartz.store.entries import Output
+from smokyquartz.store.run import Run
+from smokyquartz.store.spec import Spec
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Cleaned and traced twice, so that all that the first time made is unused."""
+    for count in (5, 6):
+        raw = write_jsonl(tmp_path / "a.jsonl", sample_texts("en")[:count])
+        smokyquartz.clean(raw, tmp_path / "run", progress=False)
+        smokyquartz.trace(tmp_path / "run", "the", progress=False)
+    return tmp_path / "run"
+
+
+def stored(run):
+    return {file.parent.relative_to(run).as_posix() for file in run.rglob("manifest.json")}
+
+
+def add(run, name, parts=()):
+    with (opened := Run(run)).locked():
+        return opened.store.make(Spec(name, 1), lambda _: Output({}, parts))
+
+
+def finish_a_build(run):
+    smokyquartz.clean(run.with_name("a.jsonl"), run, progress=False)
+
+
+def test_it_lists_what_is_unused_and_deletes_that_only_when_told_to(run):
+    finish_a_build(run)
+    before, listed = stored(run), smokyquartz.gc(run)
+    assert {"clean-part", "dedup-part", "index-part"} <= listed.kinds.keys()
+    assert (len(listed.unused), stored(run)) == (len(before) / 2, before)
+
+    assert smokyquartz.gc(run, yes=True).unused == listed.unused
+    assert stored(run) == before - set(listed.unused)
+    assert smokyquartz.verify(run, progress=False).ok
+    assert smokyquartz.Trail(run).trace("the").spans
+
+
+def test_the_work_of_an_unfinished_build_stays_until_one_finishes(run):
+    part = f"store/{add(run, 'clean-part').address}"
+    assert part not in smokyquartz.gc(run).unused
+    finish_a_build(run)
+    assert part in smokyquartz.gc(run).unused
+
+
+def test_an_unknown_kind_of_entry_stays_with_its_parts(run):
+    part = add(run, "encode-part")
+    whole = add(run, "future", [part])
+    finish_a_build(run)
+    smokyquartz.gc(run, yes=True)
+    assert Run(run).store.find(whole.spec)
+
+
+def test_what_any_note_in_the_record_names_stays(run):
+    by_address, by_spec = add(run, "encode"), add(run, "tokenizer")
+    with (opened := Run(run)).locked():
+        opened.take_note(later=[by_address.address, {"deep": by_spec.spec.to_json()}])
+    smokyquartz.gc(run, yes=True)
+    assert by_address.folder.exists()
+    assert by_spec.folder.exists()
+
+
+def test_a_damaged_entry_keeps_all_that_may_be_its_parts(run):
+    cleaned = Run(run).entry("clean")
+    (cleaned.folder / "manifest.json").write_text("{")
+    smokyquartz.gc(run, yes=True)
+    assert all(part.folder.exists() for part in cleaned.parts)
+
+
+def test_it_deletes_nothing_while_a_build_runs(run):
+    with Run(run).locked(), pytest.raises(QuartzError, match="Another build"):
+        smokyquartz.gc(run, yes=True)
+
+
+def test_an_earlier_model_comes_back_with_nothing_to_build(project):
+    recipe, run = project / "recipe.toml", project / "run"
+    for old, new in [("= 300", "= 200"), ("= 200", "= 100")]:
+        edit(recipe, old, new)
+        smokyquartz.build(recipe, run, until="encode", retrain=True, progress=False)
+    assert {"tokenizer", "encode", "encode-part"} <= smokyquartz.gc(run, yes=True).kinds.keys()
+    edit(recipe, "english = 100", "english = 300")
+    built = smokyquartz.build(recipe, run, until="index", progress=False)
+    assert not any(stage.reason for stage in built.stages.values())

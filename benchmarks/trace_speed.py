@@ -1,6 +1,6 @@
 """The time of a 500-token trace on 1 GB of text: `trace_speed.py DATA WORK`.
 
-The text is spliced from runs of 1 to 8 units, each from a random place in one real source. So it has
+The text is spliced from runs of 1 to 8 units, each from a random place in one real source. It has
 that source's words and short phrases, document lengths (books too) and share, and no long copies.
 No model is trained: a metrics file stands in for two epochs of steps, so that every hit has some.
 """
@@ -61,7 +61,7 @@ def write_text(real: dict[str, list[str]], folder: Path) -> None:
 
 def prepare(names: list[str], work: Path, run: Path, shard_bytes: int) -> None:
     tables = {
-        "sources": {name: {"path": name, "kind": "verbatim", "format": "jsonl"} for name in names},
+        "sources": {name: {"path": name, "kind": "verbatim", "format": "json"} for name in names},
         "dedup": {"enabled": False},
         "tokenizer": {"path": "tokenizer"},
         "phases": [{"context": 4096, "batch_tokens": 2**17, "tokens": TEXT_BYTES // 2}],

@@ -1,4 +1,4 @@
-"""Planted sentences, through a run with repeats, a change of mix, a chat phase and a skipped step."""
+"""Planted sentences, through a run with repeats, a change of mix and a chat phase."""
 
 import json
 import shutil
@@ -21,7 +21,7 @@ sources.zh = { path = "zh.jsonl", kind = "verbatim" }
 sources.en = { path = "en/*.jsonl", kind = "verbatim" }
 sources.code = { path = "code.jsonl", kind = "code" }
 sources.talk = { path = "talk.jsonl" }
-validation.share = 0.1
+validation.share = 0.05
 tokenizer = { english = 200, chinese = 200, code = 50 }
 model = { layers = 1, hidden = 16, heads = 2 }
 
@@ -35,7 +35,7 @@ changes = [{ step = 9, mix = { en = 2, zh = 3, code = 2 } }]
 [[phases]]
 name = "long"
 context = 128
-steps = 8
+steps = 12
 
 [[phases]]
 name = "chat"
@@ -48,11 +48,18 @@ PLANTED = {
     "code/code.jsonl:4": "giraffe_count += lighthouse.gears[9] << violet",
     "talk/talk.jsonl:5": "The keeper of lighthouse 4 is a giraffe",
 }
-ZH, EN = list(PLANTED.values())[:2]
+ZH, EN, CODE, SAID = PLANTED.values()
 
 
-def planted(name, row, sentence):
-    texts = [text[:220] if name == "zh" else text[:700] for text in sample_texts(name)[:8]]
+def openings(name, length):
+    return [text[:length] for text in sample_texts(name) if text[300:]][:8]
+
+
+def module(number):
+    return "".join(f"def scale_{number}_{n}(x):\n    return x * {n + number}\n" for n in range(9))
+
+
+def planted(texts, row, sentence):
     texts[row - 1] = f"{texts[row - 1][:100]}\n{sentence}\n{texts[row - 1][100:]}"
     return texts
 
@@ -65,11 +72,11 @@ def conversation(number):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("planted")
-    write_jsonl(folder / "zh.jsonl", planted("zh", 3, ZH))
-    english = planted("en", 6, EN)
+    write_jsonl(folder / "zh.jsonl", planted(openings("zh", 220), 3, ZH))
+    english = planted(openings("en", 700), 6, EN)
     write_jsonl(folder / "en/a.jsonl", english[:4])
     write_jsonl(folder / "en/b.jsonl", english[4:])
-    write_jsonl(folder / "code.jsonl", planted("code", 4, PLANTED["code/code.jsonl:4"]))
+    write_jsonl(folder / "code.jsonl", planted([*map(module, range(8))], 4, CODE))
     write_jsonl(folder / "talk.jsonl", map(conversation, range(12)))
     (folder / "recipe.toml").write_text(RECIPE)
 
@@ -92,8 +99,12 @@ def trail(run):
 
 @pytest.fixture(scope="module")
 def batches(trail):
-    lengths = {"base": 20, "long": 8, "chat": 2}
-    return [trail.batch(phase, step + 1) for phase in lengths for step in range(lengths[phase])]
+    lengths = {"base": 20, "long": 12, "chat": 2}
+    return [
+        trail.batch(phase, step + 1, raw=True)
+        for phase in lengths
+        for step in range(lengths[phase])
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -115,7 +126,7 @@ def pairs(steps):
 
 def test_a_batch_is_the_text_of_the_tokens_that_were_trained_on(run, batches, corpus):
     tokenizer = Tokenizer(run / "tokenizer/tokenizer.json")
-    for batch in batches[:28]:
+    for batch in batches[:32]:
         ids = smokyquartz.Batches(run, batch.phase)[batch.step - 1]["targets"].flatten().tolist()
         assert batch.metrics["loss"] == metrics(run, batch.phase)[batch.step - 1]["loss"]
         for document in batch.documents:
@@ -151,10 +162,11 @@ def test_every_passage_has_exactly_the_steps_that_hold_it(trail, batches, corpus
                 for hit in span.documents:
                     assert pairs(hit.steps) == holding(batches, hit.id, hit.start, hit.end)
                     assert hit.split == "train" or not hit.steps
-                    cut_by_a_window += hit.steps and set(pairs(hit.steps)) != set(
+                    cut_by_a_window += set(pairs(hit.steps)) != set(
                         holding(batches, hit.id, hit.start, hit.start + 1)
                     )
     assert cut_by_a_window
+    assert any(row["split"] == "validation" for row in corpus.values())
 
 
 @pytest.mark.parametrize("step", [1, 2, 3, 5])
@@ -169,9 +181,15 @@ def test_a_checkpoint_has_seen_only_what_its_batches_held(trail, batches, corpus
     assert (trail.trace(EN, step=step).spans[0].text == EN) == (EN in seen)
 
 
+def test_a_batch_is_masked_unless_it_is_asked_for_raw(trail, batches):
+    raw = next(b for b in batches if any("@example.com" in d.text for d in b.documents))
+    shown = "".join(document.text for document in trail.batch(raw.phase, raw.step).documents)
+    assert "<EMAIL>" in shown
+    assert "@example.com" not in shown
+
+
 def test_a_chat_phase_counts_only_from_its_own_steps(trail):
-    sentence = PLANTED["talk/talk.jsonl:5"]
-    counts = [trail.count(sentence, phase=phase).spans[0].count for phase in ("long", "chat")]
+    counts = [trail.count(SAID, phase=phase).spans[0].count for phase in ("long", "chat")]
     assert counts == [0, 1]
 
 
@@ -229,7 +247,8 @@ def test_the_commands_give_their_json_and_import_no_torch(run):
         import sys
         from smokyquartz.cli.app import app
         run, text = sys.argv[1:]
-        for words in ["trace", text], ["batch", "--step=2"], ["why", "zh.jsonl:3"], ["verify"], ["gc"]:
+        asked = ["trace", text], ["batch", "--step=2"], ["why", "zh.jsonl:3"]
+        for words in *asked, ["verify"], ["gc"]:
             for form in [], ["--json"]:
                 app([words[0], run, *words[1:], *form], standalone_mode=False)
         assert "torch" not in sys.modules"""
@@ -240,5 +259,5 @@ def test_the_commands_give_their_json_and_import_no_torch(run):
     assert trace["spans"][0].keys() >= {"text", "start", "end", "count", "documents"}
     assert trace["spans"][0]["documents"][0]["steps"][0].keys() >= {"phase", "step"}
     assert batch["documents"][0].keys() >= {"id", "start", "end", "text"}
-    assert (story["row"], verdict["ok"], verdict["steps"], garbage["unused"]) == (3, True, 30, [])
+    assert (story["row"], verdict["ok"], verdict["steps"], garbage["unused"]) == (3, True, 34, [])
     assert "not that it caused" in printed

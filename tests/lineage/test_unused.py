@@ -11,7 +11,7 @@ from smokyquartz.store.spec import Spec
 @pytest.fixture
 def run(tmp_path):
     """Cleaned and traced twice, so that all that the first time made is unused."""
-    for count in (5, 6):
+    for count in (5, 12):
         raw = write_jsonl(tmp_path / "a.jsonl", sample_texts("en")[:count])
         smokyquartz.clean(raw, tmp_path / "run", progress=False)
         smokyquartz.trace(tmp_path / "run", "the", progress=False)
@@ -88,3 +88,20 @@ def test_an_earlier_model_comes_back_with_nothing_to_build(project):
     edit(recipe, "english = 100", "english = 300")
     built = smokyquartz.build(recipe, run, until="index", progress=False)
     assert not any(stage.reason for stage in built.stages.values())
+
+
+def test_an_earlier_model_goes_only_when_it_is_named_and_forgotten(project):
+    recipe, run = project / "recipe.toml", project / "run"
+    base, long = Run(run).last_phases.values()
+    edit(recipe, "steps = 4", "steps = 2")
+    smokyquartz.build(recipe, run, retrain=True, progress=False)
+    assert [model.key for model in smokyquartz.gc(run, yes=True).earlier_models] == [long]
+    assert f"store/phases/{long}" in smokyquartz.gc(run, model=long).unused
+    with pytest.raises(QuartzError, match="--forget"):
+        smokyquartz.gc(run, model=long, yes=True)
+    with pytest.raises(QuartzError, match="present model"):
+        smokyquartz.gc(run, model=base, forget=True, yes=True)
+
+    assert smokyquartz.gc(run, model=long, forget=True, yes=True).earlier_models == []
+    assert not (run / "store/phases" / long).exists()
+    assert smokyquartz.verify(run, progress=False).steps == 32

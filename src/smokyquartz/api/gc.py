@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
-from smokyquartz.lineage.origin import Model, models_of
-from smokyquartz.lineage.unused import unused_entries
+from smokyquartz.errors import QuartzError
+from smokyquartz.lineage.origin import Model, find_model, models_of
+from smokyquartz.lineage.unused import own_phases, unused_entries
 from smokyquartz.store.run import Run
 
 
@@ -21,18 +22,35 @@ class Collection:
     earlier_models: list[Model]  # they stay, with all their inputs
 
 
-def gc(run: str | PathLike[str], *, yes: bool = False) -> Collection:
-    """List what neither the run nor any model in its store uses. With `yes`, delete it."""
+def gc(
+    run: str | PathLike[str], *, yes: bool = False, model: str | None = None, forget: bool = False
+) -> Collection:
+    """List what neither the run nor any model in its store uses. With `yes`, delete it.
+
+    `model`, the key of an earlier one, adds its training: the weights, and the inputs that nothing
+    else uses. Deleting those takes `forget` as well.
+    """
+    if (yes or forget) and forget == (model is None):
+        raise QuartzError("To delete an earlier model's weights, give --model KEY --forget --yes.")
     opened = Run(Path(run))
     opened.must_exist()
     with ExitStack() as locks:
         if yes:
             locks.enter_context(opened.locked())
             locks.enter_context(opened.beside_builds())
-        unused, kinds = unused_entries(opened), Counter[str]()
-        for folder in (opened.store.root / address for address in unused):
-            kinds[folder.parent.name] += sum(path.stat().st_size for path in folder.rglob("*"))
+        trainings, unused, kinds = list(opened.note("trainings")), [], Counter[str]()
+        if model is not None:
+            if (number := find_model(opened, model).training) == len(trainings) - 1:
+                raise QuartzError(f"'{model}' is the run's present model. Give an earlier one.")
+            unused = own_phases(opened, trainings.pop(number), trainings)
+        unused += unused_entries(opened, opened.notes | {"trainings": trainings})
+        for address in unused:
+            files = filter(Path.is_file, (opened.store.root / address).rglob("*"))
+            kinds[address.partition("/")[0]] += sum(file.stat().st_size for file in files)
             if yes:
-                shutil.rmtree(folder)
-    earlier = [m for m in models_of(opened) if m.key not in opened.last_phases.values()]
+                shutil.rmtree(opened.store.root / address)
+        if yes:
+            opened.take_note(trainings=trainings)
+    staying = {key for training in trainings[:-1] for key in training["phases"].values()}
+    earlier = [m for m in models_of(opened) if m.key in staying - {*opened.last_phases.values()}]
     return Collection([f"store/{a}" for a in unused], kinds.total(), dict(kinds), yes, earlier)

@@ -24,5 +24,6 @@ def batch(
     """
     from smokyquartz.cli.trace_view import batch_view
 
-    result = smokyquartz.batch(run, step=step, phase=phase, model=model)
+    # A program needs the very text that was trained on, which is that of `corpus/`.
+    result = smokyquartz.batch(run, step=step, phase=phase, raw=as_json, model=model)
     show(result, as_json, partial(batch_view, full=full))

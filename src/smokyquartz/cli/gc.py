@@ -17,13 +17,20 @@ if TYPE_CHECKING:
 def gc(
     run: RunFolder,
     yes: Annotated[bool, typer.Option("--yes", help="Delete what is listed.")] = False,
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="KEY", help="Also list an earlier model, and what only it uses."),
+    ] = None,
+    forget: Annotated[
+        bool, typer.Option("--forget", help="Let --yes delete that model for good.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """List what neither the run nor any model in its store uses, and delete it with --yes.
 
     Example: quartz gc runs/demo --yes
     """
-    show(smokyquartz.gc(run, yes=yes), as_json, _render)
+    show(smokyquartz.gc(run, yes=yes, model=model, forget=forget), as_json, _render)
 
 
 def _render(result: "Collection") -> "RenderableType":
@@ -36,9 +43,10 @@ def _render(result: "Collection") -> "RenderableType":
     lines: list[RenderableType] = ["Everything in the store is in use."]
     if result.unused:
         amount = f"{counted(len(result.unused), 'stored output')}, {decimal(result.bytes)}"
+        flags = "--forget --yes" if "phases" in result.kinds else "--yes"
         lines = [
             table(["unused"], ["size"], ((k, decimal(size)) for k, size in result.kinds.items())),
-            f"\nDeleted {amount}." if result.deleted else f"\n--yes deletes {amount}.",
+            f"\nDeleted {amount}." if result.deleted else f"\n{flags} deletes {amount}.",
         ]
     if result.earlier_models:
         rows = ((model.key, model.phase, model.training + 1) for model in result.earlier_models)

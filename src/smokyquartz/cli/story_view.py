@@ -8,8 +8,9 @@ from rich.text import Text
 
 from smokyquartz.amounts import counted
 from smokyquartz.cli.tables import table, unbroken
-from smokyquartz.cli.trace_view import exposure, indented, one_line
-from smokyquartz.lineage.results import Change, Check, Story
+from smokyquartz.cli.trace_view import indented, one_line
+from smokyquartz.lineage.results import Change, Story
+from smokyquartz.lineage.wording import check_cells, verdict
 from smokyquartz.progress import printable
 
 _MOST_CHARACTERS, _MOST_LINES, _MOST_EDITS = 1200, 24, 5
@@ -40,10 +41,10 @@ def story_view(story: Story, full: bool) -> Iterator[RenderableType]:
 
     if story.checks:
         yield ""
-        rows = map(_check, story.checks)
+        rows = map(check_cells, story.checks)
         yield table(["rule", "signal"], ["value", "removes", ""], rows)
     yield ""
-    yield Text(_verdict(story, full), "bold red" if story.rule else "bold green")
+    yield Text(one_line(verdict(story, full), None), "bold red" if story.rule else "bold green")
 
 
 def _diff(change: Change, full: bool) -> Text:
@@ -58,23 +59,3 @@ def _diff(change: Change, full: bool) -> Text:
         (f"{{+{new}+}}" * bool(new), "green"),
         (one_line(change.after), "dim"),
     )
-
-
-def _check(check: Check) -> tuple[str, ...]:
-    side = "above" if check.above else "below"
-    value = "-" if check.value is None else _number(check.value)
-    limit = "-" if check.limit is None else f"{side} {_number(check.limit)}"
-    return check.rule, check.signal, value, limit, "fails" * check.failed
-
-
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
-
-
-def _verdict(story: Story, full: bool) -> str:
-    if story.split:
-        return f"Kept; {exposure(story.steps, story.split, story.trained, full)}."
-    value = "" if story.value is None else f" ({_number(story.value)})"
-    other = "It holds the item" if story.rule == "benchmark_item" else "The copy that was kept is"
-    kept = f" {other} {story.duplicate_of}" if story.duplicate_of else ""
-    return one_line(f"Removed by {story.rule}{value}.{kept}", None)

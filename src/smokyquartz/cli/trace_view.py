@@ -2,8 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from itertools import groupby
+from collections.abc import Iterator
 
 from rich.console import RenderableType, group
 from rich.padding import Padding
@@ -11,11 +10,11 @@ from rich.text import Text
 
 from smokyquartz.amounts import counted
 from smokyquartz.cli.tables import unbroken, warning
-from smokyquartz.lineage.results import Batch, Hit, Span, Step, Trace
+from smokyquartz.lineage.results import Batch, Hit, Trace
+from smokyquartz.lineage.wording import exposure, occurrences
 from smokyquartz.progress import printable
-from smokyquartz.schema import TRAIN, VALIDATION
+from smokyquartz.schema import TRAIN
 
-_MOST_RUNS = 12  # of consecutive steps, for one phase
 _SHORT_CHARACTERS = 240
 
 
@@ -31,30 +30,6 @@ def indented(line: RenderableType, depth: int = 2) -> RenderableType:
     return Padding(line, (0, 0, 0, depth), expand=False)
 
 
-def exposure(steps: Sequence[Step], split: str, trained: bool, full: bool = False) -> str:
-    """In words, which steps trained on a text or why none did."""
-    if split != TRAIN:
-        return f"{'held out' if split == VALIDATION else split}: never trained on"
-    if not steps:
-        return "no step trained on it" if trained else "nothing has been trained yet"
-    phases = []
-    for phase, grouped in groupby(steps, lambda step: step.phase):
-        own = list(grouped)
-        runs = list(_runs(own))
-        if len(runs) > _MOST_RUNS and not full:
-            runs[_MOST_RUNS:] = [f"… ({len(own):,} in all)"]
-        phases.append(f"{phase} step{'s' * (len(own) > 1)} {', '.join(runs)}")
-    return printable(f"trained on at {'; '.join(phases)}")
-
-
-def _runs(steps: Sequence[Step]) -> Iterator[str]:
-    for (_, skipped), grouped in groupby(
-        enumerate(steps), lambda s: (s[1].step - s[0], s[1].skipped)
-    ):
-        first, *rest = (step.step for _, step in grouped)
-        yield f"{first}{f'-{rest[-1]}' if rest else ''}{' (skipped)' * skipped}"
-
-
 @group()
 def trace_view(trace: Trace) -> Iterator[RenderableType]:
     if trace.checkpoint:
@@ -62,19 +37,12 @@ def trace_view(trace: Trace) -> Iterator[RenderableType]:
     if not trace.spans:
         yield "No part of the text occurs."
     for span in trace.spans:
-        yield Text.assemble((f"“{one_line(span.text)}”", "bold"), "  ", (_figures(span), "dim"))
+        yield Text.assemble((f"“{one_line(span.text)}”", "bold"), "  ", (occurrences(span), "dim"))
         for hit in span.documents:
             yield from _hit(hit, trace.trained)
         yield ""
     if any(span.count for span in trace.spans):
         yield Text(trace.note, "dim")
-
-
-def _figures(span: Span) -> str:
-    figures = f"{counted(span.units, 'unit')}, {counted(span.count, 'occurrence')}"
-    if span.exact_count not in (None, span.count):
-        return f"{figures}, {span.exact_count:,} exact"
-    return figures
 
 
 def _hit(hit: Hit, trained: bool) -> Iterator[RenderableType]:
@@ -85,7 +53,7 @@ def _hit(hit: Hit, trained: bool) -> Iterator[RenderableType]:
     match = f"«{one_line(hit.match)}»", "bold reverse"
     yield indented(Text.assemble(one_line(hit.before), match, one_line(hit.after)), 4)
     if trained or hit.split != TRAIN:
-        yield indented(Text(exposure(hit.steps, hit.split, trained), "magenta"), 4)
+        yield indented(Text(printable(exposure(hit.steps, hit.split, trained)), "magenta"), 4)
 
 
 @group()

@@ -16,7 +16,7 @@ from smokyquartz.lineage.digests import (
     stored_files,
 )
 from smokyquartz.lineage.exposure import Exposure
-from smokyquartz.lineage.origin import Origin
+from smokyquartz.lineage.origin import Origin, phase_keys
 from smokyquartz.store.run import Run
 from smokyquartz.tokens.encode import encode_stage
 from smokyquartz.tokens.shards import batch_digest, read_pieces
@@ -64,7 +64,7 @@ def _addresses(origin: Origin) -> Iterator[str]:
             yield spec.address
         if name == "encode" and trainings:
             training = trainings[origin.model.training if origin.model else -1]
-            for key in (key for keys in training.get("keys", {}).values() for key in keys):
+            for key in phase_keys(training):
                 for kind in (checkpoints_name(key), model_name(key)):
                     yield from (f"{kind}/{f.name}" for f in sorted((store.root / kind).glob("*")))
 

@@ -31,6 +31,11 @@ def models_of(run: Run) -> list[Model]:
     return sorted(models.values(), key=lambda model: -model.training)
 
 
+def phase_keys(training: Json) -> list[str]:
+    """In order, all under which one of the run's trainings keeps models and checkpoints."""
+    return [key for keys in training.get("keys", {}).values() for key in keys]
+
+
 def find_model(run: Run, name: str) -> Model:
     """By the start of its key, by a path in the store, or by its phase in the last training."""
     in_path = re.search(r"phases/(\w+)", name)

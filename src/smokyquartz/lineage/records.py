@@ -47,7 +47,9 @@ def find_records(cleaned: Entry, name: str) -> list[Found]:
     shards = cleaned.parts_with(TEXT_FILE)
     if found := next(_by_id(shards, name), None):
         return [found]
-    if len(places := [*_by_place(shards, name)]) > 1:
+    places = [*_by_place(shards, name)]
+    places = [place for place in places if name.endswith(f"/{place.id}")] or places
+    if len(places) > 1:
         some = ", ".join(place.id for place in places[:5])
         raise QuartzError(f"Several records are at {name}: {some}. Give one of these ids.")
     if records := places or [*_by_url(shards, name)]:

@@ -23,19 +23,19 @@ _THREADS = 8  # a large batch draws on thousands of row groups, each of which mu
 
 
 def slices_of(
-    pieces: Sequence[Piece], shards: Sequence[CorpusShard], exposure: Exposure
+    pieces: Sequence[Piece], shards: Sequence[CorpusShard], exposure: Exposure, raw: bool
 ) -> list[Slice]:
     by_shard = defaultdict[int, list[Piece]](list)
     for piece in dict.fromkeys(pieces):
         by_shard[piece.shard.number].append(piece)
     with ThreadPoolExecutor(_THREADS) as pool:
-        made = pool.map(partial(_slice_shard, shards, exposure), by_shard.values())
+        made = pool.map(partial(_slice_shard, shards, exposure, raw), by_shard.values())
         slices = {piece: own for pairs in made for piece, own in pairs}
     return [slices[piece] for piece in pieces]
 
 
 def _slice_shard(
-    shards: Sequence[CorpusShard], exposure: Exposure, pieces: Sequence[Piece]
+    shards: Sequence[CorpusShard], exposure: Exposure, raw: bool, pieces: Sequence[Piece]
 ) -> list[tuple[Piece, Slice]]:
     number, slices = pieces[0].shard.number, []
     for place, row in _training_rows(shards[number], sorted({p.document for p in pieces})):
@@ -48,7 +48,9 @@ def _slice_shard(
                 end = placing.byte_of(piece.start + piece.length)
                 while character_start(text, end) != end:
                     end += 1
-            ((_, shown, _),) = passages([Cut(text, row["language"], start, end)], 0)
+            shown = str(text[start:end].data, "utf-8")
+            if not raw:
+                ((_, shown, _),) = passages([Cut(text, row["language"], start, end)], 0)
             bounds = characters(text[:start]), characters(text[:end])
             slices.append((piece, Slice(row["id"], row["source"], *bounds, piece.length, shown)))
     return slices

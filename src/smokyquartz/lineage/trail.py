@@ -82,12 +82,15 @@ class Trail:
         records = find_records(self._cleaned, valid_text(record).strip())
         return tell_story(records, self._cleaned, self._corpus, self._exposure, raw)
 
-    def batch(self, phase: str | None, step: int) -> Batch:
-        """The documents of a step, trained or still to come. The phase is the first by default."""
+    def batch(self, phase: str | None, step: int, *, raw: bool = False) -> Batch:
+        """The documents of a step, trained or still to come. The phase is the first by default.
+
+        With `raw`, personal data that the recipe left in the corpus is not masked.
+        """
         exposure = self._exposure or Exposure(self._origin)  # which says what is not built
         phase = exposure.phase(phase)
         pieces = exposure.course.schedule.pieces(phase, step)
-        slices = slices_of(pieces, corpus_shards(self._corpus), exposure)
+        slices = slices_of(pieces, corpus_shards(self._corpus), exposure, raw)
         return Batch(phase, step, exposure.metrics(phase, step), slices)
 
     def _tracer(self, phase: str | None, step: int | None) -> Tracer:

@@ -3,13 +3,16 @@
 So a new stage, or a new note in `run.json`, needs no change here to be safe.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from smokyquartz.index.stage import index_spec
+from smokyquartz.lineage.origin import phase_keys
 from smokyquartz.store.entries import MANIFEST
-from smokyquartz.store.files import read_json
+from smokyquartz.store.files import Json, read_json
 from smokyquartz.store.run import Run
 from smokyquartz.store.spec import Spec
+from smokyquartz.training.history import model_name
 
 # All that is ever deleted: what a build makes again from the raw files, byte for byte. Weights,
 # checkpoints and scores are not among them.
@@ -17,8 +20,15 @@ _REMAKEABLE = {"scorer", "clean", "dedup", "tokenizer", "encode", "index", "repo
 _SPEC_KEYS = Spec("", 0).to_json().keys()
 
 
-def unused_entries(run: Run) -> list[str]:
-    """Their addresses."""
+def own_phases(run: Run, training: Json, others: Sequence[Json]) -> list[str]:
+    """The folders of a training's models and checkpoints, but for those that others share."""
+    shared = {key for other in others for key in phase_keys(other)}
+    folders = (Path(model_name(key)).parent for key in phase_keys(training) if key not in shared)
+    return [str(folder) for folder in folders if (run.store.root / folder).exists()]
+
+
+def unused_entries(run: Run, notes: Json) -> list[str]:
+    """The addresses of those that these notes of the run do not lead to."""
     root = run.store.root
     kinds = [kind for kind in root.iterdir() if _stage(kind.name) in _REMAKEABLE]
     # What is newer than the record may be the work of a build that was stopped.
@@ -29,7 +39,7 @@ def unused_entries(run: Run) -> list[str]:
         if manifest.stat().st_mtime_ns <= run.recorded_at
     }
     stored = {file.parent.relative_to(root).as_posix() for file in root.rglob(MANIFEST)}
-    waiting, used = [*(stored - doubtful), *_mentioned(run.notes)], set[str]()
+    waiting, used = [*(stored - doubtful), *_mentioned(notes)], set[str]()
     while waiting:
         if (address := waiting.pop()) in used:
             continue

@@ -114,6 +114,6 @@ def test_a_rule_on_a_language_that_was_not_learnt_is_refused(folder):
 def test_inspect_shows_scores_and_what_the_scorer_prefers(folder):
     options = ["--good", "good.jsonl", "--preset", "none", "--rule", "top_share=0.25"]
     printed = quartz("inspect", "web.jsonl", *options, "--html", "a.html", cwd=folder).stdout
-    for shown in [" ".join(printed.split())]:
+    for shown in (" ".join(printed.split()), (folder / "a.html").read_text()):
         for part in ("score, median", "a high score", "held-out AUC", "沙发", "top_share", "75.0%"):
             assert part in shown

@@ -50,7 +50,7 @@ def inspect(
     facts = scorer.facts if scorer else None
     if html:
         Path(html).parent.mkdir(parents=True, exist_ok=True)
-        Path(html).write_text(page(profiles), "utf-8")
+        Path(html).write_text(page(profiles, facts), "utf-8")
     return Inspection(profiles, Path(html) if html else None, facts)
 
 

@@ -1,0 +1,113 @@
+"""Score models on benchmarks."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from os import PathLike, fspath
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from smokyquartz.errors import QuartzError
+from smokyquartz.evaluation.batch import ItemResult
+from smokyquartz.evaluation.examination import Examined, as_file_name, plan_examination
+from smokyquartz.evaluation.model_files import find_model_files
+from smokyquartz.evaluation.scores import Scores, summarise
+from smokyquartz.progress import shown
+from smokyquartz.recipe.evaluate import Evaluate, Precision, Protocol
+from smokyquartz.store.entries import Store
+from smokyquartz.store.memo import Memo
+from smokyquartz.tasks.catalog import find_tasks
+
+Names = str | PathLike[str] | Sequence[str | PathLike[str]]
+
+
+@dataclass(frozen=True)
+class TaskResult(Scores):
+    protocol: str
+    precision: str
+    digest: str  # of the task's files
+    file: Path  # Parquet: the items, with their prompts whole
+    items: list[ItemResult]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    model: str
+    tasks: dict[str, TaskResult]
+    others: list["Evaluation"]  # of the models after the first
+
+
+def evaluate(
+    models: Names,
+    tasks: Names,
+    *,
+    data: str | PathLike[str] | None = None,
+    subjects: str | Sequence[str] = (),
+    limit: int | None = None,
+    protocol: Protocol = "official",
+    shots: int | None = None,
+    context: int | None = None,
+    chat: bool | None = None,
+    precision: Precision | None = None,
+    devices: int | None = None,
+    out: str | PathLike[str] = "evaluations",
+    progress: bool = True,
+) -> Evaluation:
+    """Score runs, checkpoints (`RUN@PHASE:STEP`), model folders or Hub names.
+
+    A task is a benchmark's name or a file, either with a form: `mmlu:cloze`, `notes.txt:bpb`.
+    Finished batches are kept in `out`, so the same call again resumes.
+    """
+    try:
+        settings = Evaluate(
+            tasks=_listed(tasks),
+            data=None if data is None else fspath(data),
+            subjects=_listed(subjects),
+            limit=limit,
+            protocol=protocol,
+            shots=shots,
+            context=context,
+            chat=chat,
+            precision=precision,
+        )
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise QuartzError(f"--{fault['loc'][0]} {fault['msg'].removeprefix('Input ')}.") from None
+    if not (names := _listed(models)) or not settings.tasks:
+        raise QuartzError("Give a model and a task, as in `quartz eval RUN --task mmlu`.")
+    folder = Path(out).absolute()
+    store = Store(folder / ".store")
+    memo = Memo(store.root / "memo.json")
+    with shown(progress), tempfile.TemporaryDirectory() as scratch:
+        files = [find_model_files(name, memo, Path(scratch)) for name in names]
+        found = find_tasks(settings.tasks, settings.data, Path.cwd(), memo)
+        loaded = [task.load() for task in found]
+        plans = [plan_examination(model, loaded, settings) for model in files]
+        store.root.mkdir(parents=True, exist_ok=True)
+        memo.save()
+        results = []
+        for name, plan in zip(names, plans, strict=True):
+            own = folder / as_file_name(name)
+            done = plan.run(store, devices, name)
+            results.append({each.task.name: _result(each, own, protocol) for each in done})
+    first, *others = (Evaluation(*pair, []) for pair in zip(names, results, strict=True))
+    return Evaluation(first.model, first.tasks, others)
+
+
+def _listed(given: Names) -> list[str]:
+    names = [given] if isinstance(given, str | PathLike) else given
+    return list(dict.fromkeys(fspath(name) for name in names))
+
+
+def _result(examined: Examined, folder: Path, protocol: Protocol) -> TaskResult:
+    file = folder / examined.file_name
+    items = examined.gather(file)
+    return TaskResult(
+        **vars(summarise(examined.task, items, protocol)),
+        protocol=protocol,
+        precision=", ".join(sorted({part.facts["precision"] for part in examined.parts})),
+        digest=examined.task.digest,
+        file=file,
+        items=items,
+    )

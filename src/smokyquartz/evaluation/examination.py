@@ -1,0 +1,179 @@
+"""Score one model on some tasks: batch by batch into a store, on one device or several."""
+
+import fcntl
+import os
+import re
+import tempfile
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+from functools import lru_cache, partial
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from smokyquartz.errors import QuartzError, suggestion
+from smokyquartz.evaluation.batch import ITEMS, ITEMS_FILE, Batch, ItemResult, batches
+from smokyquartz.evaluation.lengths import to_measure
+from smokyquartz.evaluation.model_files import Dialect, ModelFiles
+from smokyquartz.recipe.evaluate import Evaluate, Scoring
+from smokyquartz.store.entries import Entry, Store
+from smokyquartz.store.files import Json, digest_json
+from smokyquartz.store.spec import Spec
+from smokyquartz.store.stage import Job, Workshop
+from smokyquartz.tasks.items import Task, matches, select
+from smokyquartz.workers import Workers
+
+if TYPE_CHECKING:
+    from smokyquartz.evaluation.models import Model
+
+VERSION = 1
+_LONGEST_PROMPT = 16_000  # characters that are kept in memory: each question repeats its story
+
+
+@dataclass(frozen=True)
+class Examined:
+    task: Task  # with the items that were put to the model
+    parts: list[Entry]
+
+    @property
+    def file_name(self) -> str:
+        return f"{as_file_name(self.task.name)}.parquet"
+
+    def gather(self, file: Path) -> list[ItemResult]:
+        """Write all its results to one Parquet file, and give them with long prompts abridged."""
+        file.parent.mkdir(parents=True, exist_ok=True)
+        items, unfinished = [], file.with_name(f".{file.name}.{os.getpid()}")
+        with pq.ParquetWriter(unfinished, ITEMS, compression="zstd", use_dictionary=False) as out:
+            for part in self.parts:
+                out.write_table(table := pq.read_table(part.folder / ITEMS_FILE))
+                rows = table.to_pylist()
+                items += [ItemResult(**row | {"prompt": _abridged(row["prompt"])}) for row in rows]
+        unfinished.replace(file)
+        return items
+
+
+def as_file_name(name: str) -> str:
+    return re.sub(r"[^\w.@-]+", "-", name).strip(".-")[-200:] or "model"
+
+
+def _abridged(prompt: str) -> str:
+    half, left_out = _LONGEST_PROMPT // 2, len(prompt) - _LONGEST_PROMPT
+    return f"{prompt[:half]}[{left_out:,} characters]{prompt[-half:]}" if left_out > 0 else prompt
+
+
+@dataclass(frozen=True)
+class Examination:
+    """Planning one checks all that can be checked without loading the model."""
+
+    model: ModelFiles
+    scoring: Scoring
+    jobs: list[tuple[Task, list[Job[Batch]]]]
+
+    def run(self, store: Store, devices: int | None, label: str) -> list[Examined]:
+        jobs = [job for _, own in self.jobs for job in own]
+        count = _device_count(devices) if not all(store.find(job.spec) for job in jobs) else 1
+        store.scratch.mkdir(parents=True, exist_ok=True)
+        with (
+            tempfile.TemporaryDirectory(dir=store.scratch) as shared,
+            Workers(min(count, len(jobs)), Path(shared), least_bytes=0) as workers,
+        ):
+            seats = Path(shared) if count > 1 else None
+            make = partial(_answer_batch, self.model, self.scoring, seats)
+            try:
+                parts = iter(Workshop(store, workers).make_parts(make, jobs, label))
+            finally:
+                _loaded.cache_clear()
+        return [Examined(task, list(islice(parts, len(own)))) for task, own in self.jobs]
+
+
+def plan_examination(model: ModelFiles, tasks: Sequence[Task], settings: Evaluate) -> Examination:
+    scoring = Scoring(**settings.model_dump(include=set(Scoring.model_fields)))
+    dialect = Dialect(model.folder, scoring)
+    wholes = [to_measure(task, dialect) for task in tasks]
+    jobs = [
+        (
+            chosen,
+            [Job(_spec(model, scoring, b), b, b.size) for b in batches(whole, chosen, scoring)],
+        )
+        for whole, chosen in zip(wholes, choose(wholes, settings), strict=True)
+    ]
+    return Examination(model, scoring, jobs)
+
+
+def choose(tasks: Sequence[Task], settings: Evaluate) -> list[Task]:
+    """Each subject that is asked for must be in one of the tasks."""
+    known = dict.fromkeys(item.subject for task in tasks for item in task.test)
+    for name in settings.subjects:
+        if not any(matches(subject, name) for subject in known):
+            raise QuartzError(f"There is no subject '{name}'. {suggestion(name, known)}")
+    return [select(task, settings.subjects, settings.limit) for task in tasks]
+
+
+def _spec(model: ModelFiles, scoring: Scoring, batch: Batch) -> Spec:
+    """By the batch's own content, so that a change elsewhere in its task leaves it finished."""
+    items = [*batch.items, *batch.shots]
+    stories = list(dict.fromkeys(item.context for item in items))
+    rows = [vars(item) | {"context": stories.index(item.context)} for item in items]
+    style = batch.style and astuple(batch.style)
+    content = digest_json([batch.kind, style, batch.title, len(batch.shots), rows, stories])
+    inputs = {"model": model.digest, "items": content}
+    return Spec("evaluate-items", VERSION, scoring.model_dump(exclude={"shots"}), inputs)
+
+
+def _device_count(asked: int | None) -> int:
+    import torch
+
+    gpus = torch.cuda.device_count()
+    if asked is not None and (asked < 1 or 0 < gpus < asked):
+        raise QuartzError(f"--devices is {asked}. Give from 1 to {gpus or 'the number of cores'}.")
+    return asked or gpus or 1
+
+
+def _answer_batch(
+    files: ModelFiles, scoring: Scoring, seats: Path | None, batch: Batch, folder: Path
+) -> Json:
+    import torch
+
+    from smokyquartz.evaluation.answering import answer
+
+    try:
+        model = _loaded(files, scoring, seats)
+        rows = [vars(result) for result in answer(model, batch, scoring.protocol)]
+    except torch.OutOfMemoryError as error:
+        raise QuartzError(
+            f"The GPU ran out of memory on {batch.name}. Finished items are kept. "
+            "Free the GPU of other programs, or give a smaller --context."
+        ) from error
+    table = pa.Table.from_pylist(rows, ITEMS)
+    pq.write_table(table, folder / ITEMS_FILE, compression="zstd", use_dictionary=False)
+    return {"precision": model.precision}
+
+
+@lru_cache(1)
+def _loaded(files: ModelFiles, scoring: Scoring, seats: Path | None) -> "Model":
+    """Once in each process, on the first GPU that no other has taken."""
+    import torch
+
+    from smokyquartz.evaluation.models import Model
+    from smokyquartz.model.device import best_device
+
+    device = best_device()
+    if seats and device.type == "cuda":
+        torch.cuda.set_device(take_seat(seats))
+    return Model(files.folder, files.weights, scoring, device)
+
+
+def take_seat(seats: Path) -> int:
+    """The lowest number that no living process holds."""
+    number = 0
+    while True:
+        seat = os.open(seats / f"seat-{number}", os.O_CREAT | os.O_WRONLY)
+        try:
+            fcntl.flock(seat, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return number
+        except BlockingIOError:
+            os.close(seat)
+            number += 1

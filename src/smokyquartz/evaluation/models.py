@@ -1,0 +1,155 @@
+"""A loaded model, behind three questions: how likely, what next, and what loss."""
+
+import re
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import groupby, islice
+from os import PathLike, fspath
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from smokyquartz import progress
+from smokyquartz.errors import QuartzError
+from smokyquartz.evaluation.model_files import Dialect
+from smokyquartz.evaluation.network import LlamaNetwork, Network
+from smokyquartz.evaluation.other_networks import TransformersNetwork
+from smokyquartz.evaluation.requests import Request, share_openings
+from smokyquartz.locate import find_model
+from smokyquartz.model.cache import tokens_at_once
+from smokyquartz.model.device import best_device, keep_freed_memory
+from smokyquartz.model.folder import load_llama, load_shape
+from smokyquartz.model.rows import runs_within
+from smokyquartz.model.sampling import Sampler, decode
+from smokyquartz.recipe.evaluate import Scoring
+from smokyquartz.workers import report_share
+
+_CPU_CACHE_BYTES = 2**31  # for the keys and values of one batch
+_MOST_ROWS = 256  # in a batch
+_MOST_WINDOWS = 1000  # that are grouped at once, which takes time as their square
+# Of a prompt's own tokens. Longer ones are read in parts: a branched row's mask is a square.
+_LONGEST_SCORED, _LONGEST_CONTINUED = 2**12, 2**15
+
+
+def open_model(name: str | PathLike[str]) -> "Model":
+    """A run, a model's folder or a Hub name, with the usual settings."""
+    folder = find_model(fspath(name))
+    return Model(folder, folder, Scoring(), best_device())
+
+
+class Model(Dialect):
+    def __init__(self, folder: Path, weights: Path, scoring: Scoring, device: torch.device) -> None:
+        super().__init__(folder, scoring)
+        has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        self.precision = scoring.precision or ("bf16" if has_bf16 else "fp32")
+        if self.precision == "bf16" and device.type == "cuda" and not has_bf16:
+            raise QuartzError("This GPU has no bf16. Leave --precision out.")
+        dtype = torch.bfloat16 if self.precision == "bf16" else torch.float32
+        keep_freed_memory()
+        self._network: Network = (
+            LlamaNetwork(load_llama(weights, load_shape(folder), device, dtype))
+            if self.is_llama
+            else TransformersNetwork(folder, device, dtype)
+        )
+
+    def log_likelihoods(self, requests: Sequence[Request]) -> list[list[float]]:
+        """Of each continuation of each request, in nats."""
+        network, order, found = self._network, list[int](), []
+        for opening, members in share_openings([r.prompt for r in requests], _LONGEST_SCORED):
+            network.hold(opening)
+            members.sort(key=lambda at: -requests[at].size)
+            rests = [
+                Request(requests[at].prompt[len(opening) :], requests[at][1]) for at in members
+            ]
+            for fitting in self._runs([rest.size for rest in rests], len(opening), 4):
+                sizes = [rest.size for rest in rests[fitting]]
+                for run in runs_within(sizes, tokens_at_once(network.device)):
+                    found.append(network.log_probabilities(rests[fitting][run]))
+                    order += members[fitting][run]
+                    report_share(len(order) / len(requests))
+        by_token = torch.cat(found).cpu().double().numpy()  # the only wait for the device
+        if np.isnan(by_token).any():
+            raise QuartzError("The model's output is not a number. Its weights have diverged.")
+        lengths = [len(tokens) for at in order for tokens in requests[at].continuations]
+        sums = iter(np.add.reduceat(by_token, np.cumsum([0, *lengths[:-1]])).tolist())
+        scores = {at: list(islice(sums, len(requests[at].continuations))) for at in order}
+        return [scores[at] for at in range(len(requests))]
+
+    def complete(self, prompts: Sequence[list[int]], count: int, stop: str | None) -> list[str]:
+        """Greedily, for `count` tokens at most, up to where the pattern `stop` first matches."""
+        texts: dict[int, str] = {}
+        for opening, members in share_openings(prompts, _LONGEST_CONTINUED):
+            self._network.hold(opening)
+            members.sort(key=lambda at: -len(prompts[at]))
+            # Rows that go in step should not wait for each other longer than they write.
+            for _, alike in groupby(
+                members, lambda at: self._network.is_packed or len(prompts[at]) // count
+            ):
+                rests = {at: prompts[at][len(opening) :] for at in alike}
+                sizes = [len(rest) + count for rest in rests.values()]
+                for run in self._runs(sizes, len(opening), 1):
+                    batch = list(rests)[run]
+                    written = self._write([rests[at] for at in batch], count, stop)
+                    texts |= zip(batch, written, strict=True)
+                    report_share(len(texts) / len(prompts))
+        return [texts[at] for at in range(len(prompts))]
+
+    def losses(self, texts: Sequence[str]) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+        """Each text's total nats, and its number of tokens."""
+        encoded = [self.tokenizer.encode(text) for text in texts]
+        return self._nats(encoded), np.array([len(tokens) for tokens in encoded])
+
+    def opening_losses(self, texts: Sequence[str]) -> NDArray[np.float64]:
+        """Each text's mean nats for a token, as far as the context reaches."""
+        encoded, nats = (
+            [self.tokenizer.encode(text)[: self.context] for text in texts],
+            list[float](),
+        )
+        with progress.track("loss", len(texts), "texts") as bar:
+            for start in range(0, len(texts), _MOST_WINDOWS):
+                nats += self._nats(encoded[start : start + _MOST_WINDOWS]).tolist()
+                bar.update(len(nats))
+        return np.array([each / max(len(t), 1) for each, t in zip(nats, encoded, strict=True)])
+
+    def _nats(self, texts: Sequence[list[int]]) -> NDArray[np.float64]:
+        """In windows of the context. Each token is scored once, and the last window is full."""
+        requests, owners = [], []
+        for number, text in enumerate(texts):
+            tokens = [self.tokenizer.begin, *text]
+            for start in range(0, len(text), self.context):
+                end = min(start + self.context, len(text))
+                seen = tokens[max(end - self.context, 0) : start + 1]
+                requests.append(Request(seen, [text[start:end]]))
+                owners.append(number)
+        nats = np.zeros(len(texts))
+        for start in range(0, len(requests), _MOST_WINDOWS):
+            part = slice(start, start + _MOST_WINDOWS)
+            np.subtract.at(nats, owners[part], np.ravel(self.log_likelihoods(requests[part])))
+        return nats
+
+    def _write(self, prompts: Sequence[list[int]], count: int, stop: str | None) -> list[str]:
+        rows, waits = self._network.start(prompts)
+
+        def read(row: int, tokens: list[int]) -> tuple[str, bool]:
+            own = tokens[waits[row] : waits[row] + count]
+            text = self.text(own)
+            if stop and (found := re.search(stop, text)):
+                return text[: found.start()], True
+            return text, len(own) == count or not self.ends.isdisjoint(own)
+
+        sampler = Sampler(self.tokenizer.size)
+        steps = decode(rows, max(waits) + count, sampler, lambda *row: read(*row)[1])
+        return [read(*row)[0] for row in enumerate(deque(steps, maxlen=1).pop())]
+
+    def _runs(self, sizes: Sequence[int], opening: int, copies: int) -> Iterator[slice]:
+        """Batches whose keys and values fit. Rows that are not packed may each need `copies`."""
+        device, free = self._network.device, _CPU_CACHE_BYTES
+        if device.type == "cuda":
+            total = torch.cuda.get_device_properties(device).total_memory
+            free = (total - torch.cuda.memory_allocated(device)) // 3
+        room = max(free // self._network.bytes_per_token, 1)
+        if not self._network.is_packed:
+            sizes = [copies * (size + opening) for size in sizes]
+        return runs_within([max(size, room // _MOST_ROWS) for size in sizes], room)

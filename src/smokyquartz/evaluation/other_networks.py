@@ -1,0 +1,137 @@
+"""Any other architecture, through transformers. No row is padded on its left, or masked."""
+
+import copy
+import inspect
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from smokyquartz.errors import QuartzError
+from smokyquartz.evaluation.requests import Request
+from smokyquartz.model.cache import to_device, tokens_at_once
+from smokyquartz.model.sampling import Rows
+
+
+class TransformersNetwork:
+    is_packed = False
+
+    def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self._model = device, _load(folder, dtype).to(device)
+        # Releases of transformers 5 differ in this name, and ignore the one that they do not know.
+        arguments = inspect.signature(self._model.forward).parameters
+        self._cache_name = "cache" if "cache" in arguments else "past_key_values"
+        config = self._model.config.get_text_config()
+        _, cache = self.forward(to_device([0, 0], device)[None], None)
+        # An encoder loads too, and would see the answer.
+        if cache is None or not hasattr(config, "num_attention_heads"):
+            raise QuartzError(f"{folder} is not a transformer decoder. Give a model that is.")
+        sharing = config.num_attention_heads // getattr(
+            config, "num_key_value_heads", config.num_attention_heads
+        )
+        values = 2 * config.num_hidden_layers * config.hidden_size // sharing
+        self.bytes_per_token = values * dtype.itemsize
+        self._opening: Any = None
+
+    def hold(self, opening: list[int]) -> None:
+        self._opening = None
+        for start in range(0, len(opening), step := tokens_at_once(self.device)):
+            tokens = to_device(opening[start : start + step], self.device)[None]
+            _, self._opening = self.forward(tokens, self._opening)
+
+    @torch.inference_mode()
+    def forward(
+        self, tokens: Tensor, cache: Any, places: Tensor | None = None
+    ) -> tuple[Tensor, Any]:
+        """Logits at `places` of the flattened tokens, or else at each row's last; and the cache."""
+
+        def select(_: object, given: tuple[Tensor, ...]) -> Tensor:
+            return given[0][None, :, -1] if places is None else given[0].flatten(0, 1)[None, places]
+
+        # The model's own code goes on from its head, so that any cap or scale still applies.
+        with self._model.get_output_embeddings().register_forward_pre_hook(select):
+            out = self._model(tokens, use_cache=True, **{self._cache_name: cache})
+        return out.logits[0], out.get(self._cache_name)
+
+    @torch.inference_mode()
+    def copies(self, count: int) -> Any:
+        """Of the opening's cache: transformers wants one for each row."""
+        cache = copy.deepcopy(self._opening)
+        if cache is not None:
+            cache.reorder_cache(to_device([0] * count, self.device))
+        return cache
+
+    def log_probabilities(self, requests: Sequence[Request]) -> Tensor:
+        rows: dict[tuple[int, ...], int] = {}  # options of one token have one row between them
+        longest = max(len(r.prompt) + max(map(len, r.continuations)) - 1 for r in requests)
+        places, targets = list[int](), list[int]()
+        for prompt, continuations in requests:
+            for tokens in continuations:
+                at = longest * rows.setdefault((*prompt, *tokens[:-1]), len(rows)) + len(prompt) - 1
+                places += range(at, at + len(tokens))
+                targets += tokens
+        padded = [token for row in rows for token in (*row, *[0] * (longest - len(row)))]
+        ids = to_device(padded, self.device).view(len(rows), longest)
+        logits, _ = self.forward(ids, self.copies(len(rows)), to_device(places, self.device))
+        table = logits.log_softmax(-1, dtype=torch.float32)
+        return table.gather(1, to_device(targets, self.device)[:, None])[:, 0]
+
+    def start(self, prompts: Sequence[list[int]]) -> tuple[Rows, list[int]]:
+        shortest = min(map(len, prompts))
+        return _InStep(self, prompts), [len(prompt) - shortest for prompt in prompts]
+
+
+class _InStep:
+    """All rows are equally long: one whose prompt goes on is fed that, whatever was chosen."""
+
+    def __init__(self, network: TransformersNetwork, prompts: Sequence[list[int]]) -> None:
+        self._network, shortest, longest = network, min(map(len, prompts)), max(map(len, prompts))
+        padded = [token for row in prompts for token in (*row, *[-1] * (longest - len(row)))]
+        tokens = to_device(padded, network.device).view(len(prompts), longest)
+        self._unread = tokens[:, shortest:]
+        self.logits, self._cache = network.forward(
+            tokens[:, :shortest], network.copies(len(prompts))
+        )
+
+    def feed(self, tokens: Tensor) -> None:
+        if self._unread.shape[1]:
+            tokens = self._unread[:, 0].where(self._unread[:, 0] >= 0, tokens)
+            self._unread = self._unread[:, 1:]
+        self.logits, self._cache = self._network.forward(tokens[:, None], self._cache)
+
+    @torch.inference_mode()
+    def keep(self, rows: list[int]) -> None:
+        kept = to_device(rows, self._network.device)
+        self._unread = self._unread[kept]
+        self._cache.reorder_cache(kept)
+
+
+def _load(folder: Path, dtype: torch.dtype) -> Any:
+    try:
+        from transformers import AutoModelForCausalLM
+    except ImportError:
+        raise QuartzError(
+            f"{folder} is not a plain Llama, so it needs transformers: "
+            "pip install 'smokyquartz[transformers]'"
+        ) from None
+    try:
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            folder,
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    except Exception as error:  # each architecture fails in its own way
+        raise QuartzError(
+            f"transformers cannot load {folder} as a language model: {str(error)[:300]}\n"
+            "It needs safetensors weights and a built-in architecture: no code of its own is run."
+        ) from error
+    model, report = loaded
+    if missing := sorted(report["missing_keys"]):  # transformers would make them up
+        raise QuartzError(
+            f"The weights in {folder} lack {missing[0]}. Give a whole language model."
+        )
+    return model.requires_grad_(False)

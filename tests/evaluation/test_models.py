@@ -1,0 +1,120 @@
+"""Each kind of network, against transformers run on one whole text at a time."""
+
+import math
+import random
+from itertools import pairwise
+
+import pytest
+import torch
+import transformers
+from evaluation_support import write_tokenizer
+from hypothesis import given
+from hypothesis import strategies as st
+
+from smokyquartz import QuartzError
+from smokyquartz.evaluation import models, requests
+from smokyquartz.evaluation.models import Model, open_model
+from smokyquartz.evaluation.requests import Request, share_openings
+from smokyquartz.recipe.evaluate import Scoring
+
+_SMALL = {"vocab_size": 704, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+_GROUPED = _SMALL | {"num_key_value_heads": 2, "intermediate_size": 64, "head_dim": 8}
+OTHERS = {
+    "gpt2": _SMALL | {"max_position_embeddings": 512},
+    # With a window that the prompts outgrow, and a cap on its logits.
+    "gemma2": _GROUPED | {"sliding_window": 24, "final_logit_softcapping": 2.0},
+}
+
+
+def write_other(folder, kind, settings):
+    torch.manual_seed(0)
+    markers = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
+    config = transformers.AutoConfig.for_model(kind, initializer_range=0.3, **markers, **settings)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    write_tokenizer(folder)
+    return folder
+
+
+@pytest.fixture(scope="module", params=["llama", *OTHERS])
+def pair(request, tiny_model, tmp_path_factory):
+    folder, kind = tiny_model, request.param
+    if kind in OTHERS:
+        folder = write_other(tmp_path_factory.mktemp(kind), kind, OTHERS[kind])
+    ours = Model(folder, folder, Scoring(context=400), torch.device("cpu"))
+    return ours, transformers.AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
+
+
+def text(length, seed):
+    return random.Random(seed).choices(range(3, 700), k=length)
+
+
+PROMPTS = [text(300, 0) + text(n, n) for n in (1, 4, 5, 30, 70)] + [text(9, 9), text(1, 2)]
+
+
+def plain_nats(theirs, prompt, tokens):
+    table = theirs(torch.tensor([prompt + tokens[:-1]])).logits[0, len(prompt) - 1 :]
+    return float(table.log_softmax(-1)[range(len(tokens)), tokens].sum())
+
+
+def test_whole_continuations_are_scored(pair, monkeypatch):
+    monkeypatch.setattr(models, "_LONGEST_SCORED", 50)
+    ours, theirs = pair
+    asked = [Request(prompt, [text(n, n) for n in (1, 6, 1, 3)]) for prompt in PROMPTS]
+    for (prompt, options), found in zip(asked, ours.log_likelihoods(asked), strict=True):
+        assert found == pytest.approx([plain_nats(theirs, prompt, o) for o in options], abs=1e-3)
+
+
+def test_greedy_text_is_that_of_transformers_up_to_the_stop(pair):
+    ours, theirs = pair
+    settings = {"max_new_tokens": 10, "do_sample": False, "suppress_tokens": range(700, 704)}
+    whole = [
+        ours.text(theirs.generate(torch.tensor([p]), **settings)[0, len(p) :].tolist())
+        for p in PROMPTS
+    ]
+    assert ours.complete(PROMPTS, 10, None) == whole
+    assert ours.complete(PROMPTS, 10, "e") == [each.partition("e")[0] for each in whole]
+
+
+def test_a_long_text_is_scored_once_through_in_windows(pair):
+    ours, theirs = pair
+    long = "烟晶 is smoky quartz. " * 45
+    tokens = [0, *ours.tokenizer.encode(long)]
+    assert 401 < len(tokens) <= 801
+    first = -plain_nats(theirs, tokens[:1], tokens[1:401])
+    second = -plain_nats(theirs, tokens[-401:401], tokens[401:])
+    nats, counts = ours.losses([long, ""])
+    assert (list(nats), list(counts)) == (
+        pytest.approx([first + second, 0], rel=1e-5),
+        [len(tokens) - 1, 0],
+    )
+    assert ours.opening_losses([long]) == pytest.approx([first / 400], rel=1e-5)
+
+
+def test_an_encoder_is_refused(tmp_path):
+    with pytest.raises(QuartzError, match="not a transformer decoder"):
+        open_model(write_other(tmp_path, "bert", _SMALL))
+
+
+@given(st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=6), min_size=1, max_size=6))
+def test_groups_leave_the_fewest_tokens_to_read(prompts):
+    def cost(groups):
+        return sum(
+            len(opening) + 1 + sum(len(prompt) - len(opening) for prompt in members)
+            for opening, members in groups
+        )
+
+    def opening(members):
+        starts = (members[0][:n] for n in range(min(map(len, members))))
+        return max((s for s in starts if all(m[: len(s)] == s for m in members)), key=len)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(requests, "_GROUP_COST", 1)
+        groups = [(o, [prompts[at] for at in m]) for o, m in share_openings(prompts, 99)]
+    assert sorted(prompt for _, members in groups for prompt in members) == sorted(prompts)
+    assert all(shared == opening(members) for shared, members in groups)
+    count, least = len(prompts), math.inf
+    for cuts in range(2 ** (count - 1)):
+        edges = [0, *(at + 1 for at in range(count - 1) if cuts >> at & 1), count]
+        runs = [sorted(prompts)[start:end] for start, end in pairwise(edges)]
+        least = min(least, cost((opening(run), run) for run in runs))
+    assert cost(groups) == least

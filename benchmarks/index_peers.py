@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from argparse import Namespace
+from functools import cache
 from importlib.machinery import PathFinder
 from pathlib import Path
 
@@ -14,11 +15,15 @@ import fastokens
 import numpy as np
 
 
-def tokengrams(tokens: Path) -> None:
-    # Only its compiled part: the package's own start imports datasets and transformers.
+@cache
+def tokengrams_core():
+    """Only its compiled part: the package's own start imports datasets and transformers."""
     package = importlib.util.find_spec("tokengrams").submodule_search_locations
-    module = importlib.util.module_from_spec(PathFinder.find_spec("tokengrams", package))
-    module.InMemoryIndex.from_token_file(str(tokens)).save_index(f"{tokens}.index")
+    return importlib.util.module_from_spec(PathFinder.find_spec("tokengrams", package))
+
+
+def tokengrams(tokens: Path) -> None:
+    tokengrams_core().InMemoryIndex.from_token_file(str(tokens)).save_index(f"{tokens}.index")
 
 
 def infini_gram(tokens: Path) -> None:

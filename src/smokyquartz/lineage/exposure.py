@@ -17,7 +17,7 @@ from smokyquartz.store.files import Json
 from smokyquartz.text.kernel import Bytes, Offsets
 from smokyquartz.tokenizer.engine import Tokenizer
 from smokyquartz.tokenizer.stage import tokenizer_file
-from smokyquartz.tokens.shards import CONVERSATIONS, TOKENS_FILE, token_shards
+from smokyquartz.tokens.shards import CONVERSATIONS, TOKENS_FILE, TokenShard, token_shards
 from smokyquartz.training.course import open_course
 from smokyquartz.training.history import checkpoints_of, finished_models
 from smokyquartz.training.metrics import METRICS_FILE
@@ -52,6 +52,7 @@ class Exposure:
             for source, own in token_shards(self.course.encoded, TRAIN).items()
             for shard in own
         }
+        self._offsets = lru_cache(256)(TokenShard.offsets)
         self._lines = cache(self._read_lines)
         self.seen_limits = lru_cache(2**14)(self._seen_limits)
 
@@ -122,7 +123,7 @@ class Exposure:
     def placing(self, document: Document) -> Placing | None:
         """None for a conversation, which a step takes whole."""
         _, shard = self._shards[document.shard]
-        start, end = offsets = shard.offsets()[document.number : document.number + 2]
+        start, end = offsets = self._offsets(shard)[document.number : document.number + 2]
         if shard.stream_numbers(offsets)[0] == CONVERSATIONS:
             return None
         at = start * np.dtype(shard.dtype).itemsize
@@ -138,7 +139,7 @@ class Exposure:
         source, shard = self._shards[part.shard]
         own = slice(part.first, part.first + len(part.training))
         seen = self.course.schedule.seen(source, shard, *until)[own]
-        lengths, starts = np.diff(shard.offsets())[own], part.segment.starts
+        lengths, starts = np.diff(self._offsets(shard))[own], part.segment.starts
         limits, whole = starts[:-1].copy(), part.training[seen == lengths]
         limits[whole] = starts[whole + 1]
         for begun in np.flatnonzero((seen > 0) & (seen < lengths)).tolist():

@@ -62,9 +62,11 @@ class Finder(NamedTuple):
             for number, span in enumerate(spans)
         ]
         holders = [np.unique(found.keys) for _, _, found in results]
-        weights, tallies = [span.surprise for span in spans], []
+        documents, which = np.unique(np.concatenate(holders), return_inverse=True)
+        surprises = np.repeat([span.surprise for span in spans], [*map(len, holders)])
+        worths, tallies = np.bincount(which, surprises), []
         for span, (total, exact, found) in zip(spans, results, strict=True):
-            shared = np.dot(weights, [np.isin(found.keys, own) for own in holders])
+            shared = worths[np.searchsorted(documents, found.keys)]
             order = np.lexsort([found.starts, found.keys, -shared, -found.seen, -found.exact])
             best: list[Place] = []
             for place in self._first_in_each_document(found, order):

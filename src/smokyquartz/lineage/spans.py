@@ -67,10 +67,12 @@ def best_spans(query: Query, parts: Sequence[Part], limits: Limits, most: int) -
     total = max(sum(len(part.segment.suffixes) for part in parts), 1)
     nats = np.append(0, np.cumsum(np.log(total / np.maximum(counts, 1))))
     surprises = nats[ends] - nats[places]
-    chosen: list[Wanted] = []
+    chosen: dict[bytes, Wanted] = {}  # one that the text repeats is given once
     covered = np.zeros(size, bool)
     for first in firsts[np.argsort(-surprises[firsts], kind="stable")].tolist():
-        if len(chosen) < most and covered[first : ends[first]].mean() <= 0.5:
-            covered[first : ends[first]] = True
-            chosen.append(query.wanted(first, int(ends[first]), float(surprises[first])))
-    return chosen
+        own = slice(first, int(ends[first]))
+        if len(chosen) < most and covered[own].mean() <= 0.5:
+            covered[own] = True
+            span = query.wanted(first, own.stop, float(surprises[first]))
+            chosen.setdefault(span.ids.tobytes(), span)
+    return list(chosen.values())

@@ -26,8 +26,8 @@ def sets_of(texts):
 
 
 def plain_grams(text):
-    units = [word or other for word, other in re.findall(r"(?s)([a-z0-9]+) ?|(.)", text.lower())]
-    return {*units, *zip([None, *units], units, strict=False)}
+    units = re.findall(r"[a-z0-9]+|\S|\n", re.sub(r"\s*\n\s*", "\n", text.lower().lstrip()))
+    return {*units, *zip(["\n", *units], units, strict=False)}
 
 
 @given(st.lists(st.text("aB1 春天，,\n", max_size=12), min_size=2, max_size=2))

@@ -1,6 +1,7 @@
 """A text as the set of its hashed units and pairs of units, and sums over those sets.
 
-Here any other character is a unit too, but for the space after a word.
+Here a mark and the end of a line are units too. Other white space and blank lines are not:
+they tell only how a text was extracted.
 """
 
 from typing import NamedTuple
@@ -8,14 +9,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from smokyquartz.text.characters import character_table, decode
+from smokyquartz.text.characters import SPACE, character_table, decode, traits
 from smokyquartz.text.kernel import MULTIPLIER, Bytes, Offsets, Texts, Words, kernel
 from smokyquartz.text.pieces import openings
-from smokyquartz.text.units import RUN, read_unit
+from smokyquartz.text.units import read_unit
 
 BITS = 20
 BUCKETS = 1 << BITS
-_SPACE = ord(" ")
+_LINE_FEED = ord("\n")
 
 Weights = NDArray[np.float32]  # [BUCKETS, 2]: side by side, so that one cache line holds both
 
@@ -55,19 +56,19 @@ def _hash(data: Bytes, text_offsets: Offsets, table: Words, buckets: Words, ends
     count, shift = np.uint64(0), np.uint64(64 - BITS)
     for text in range(len(offsets) - 1):
         at, end = text_offsets[text], text_offsets[text + 1]
-        before = MULTIPLIER  # a text's first pair is its start and its first unit
+        last = _LINE_FEED
         while at < end:
             start = at
             unit, length, at = read_unit(data, at, end, table)
             if not length:
                 unit = decode(data, start)[0]  # unfolded: the width of a comma tells much
-            own = np.uint64(unit) * MULTIPLIER
+                if traits(table, unit) & SPACE and (unit != _LINE_FEED or last == unit):
+                    continue
+            own, before = np.uint64(unit) * MULTIPLIER, np.uint64(last) * MULTIPLIER
             buckets[count, 0] = own >> shift
             buckets[count, 1] = (before ^ own >> np.uint64(32)) * MULTIPLIER >> shift
-            ends[count], before = at - text_offsets[text], own
+            ends[count], last = at - text_offsets[text], unit
             count += np.uint64(1)
-            if unit >= RUN and at < end and data[np.uint64(at)] == _SPACE:
-                at += 1
         offsets[text + 1] = count
     return offsets
 

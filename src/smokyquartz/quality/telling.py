@@ -39,6 +39,5 @@ def _spell(texts: pa.Array, hashed: Hashed, place: int) -> str:
     before = last - is_pair - 1
     start = hashed.ends[before] if before >= hashed.offsets[row] else 0
     text: str = texts[row].as_py().encode()[start : hashed.ends[last]].decode()
-    # A first space may only be what ended the word before.
-    text = text.lower().replace("\n", "↵").removeprefix(" ") or " "
-    return re.sub(r"(?<!\w)\s|\s\Z|[^\S ]", "␣", text)
+    text = "\n" + text if is_pair and last == hashed.offsets[row] else text
+    return " ".join(re.sub(r"\s*\n\s*", "↵", text.lower()).split())

@@ -1,0 +1,107 @@
+"""Build every variant's tokens in one store, so that what they have in common is made once."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+from smokyquartz import progress
+from smokyquartz.ablation.held_out import WITHHELD, held_out_text
+from smokyquartz.ablation.variants import BASE, tables_of
+from smokyquartz.errors import QuartzError
+from smokyquartz.pipeline import STAGES, course_of
+from smokyquartz.recipe import Recipe, Source, parse_recipe
+from smokyquartz.store.entries import Entry
+from smokyquartz.store.run import Run
+from smokyquartz.store.stage import Stage, Workshop
+from smokyquartz.workers import Workers
+
+
+class Prepared(NamedTuple):
+    """A variant that is ready to train."""
+
+    recipe: Recipe
+    done: dict[str, Entry]
+
+
+@dataclass
+class Builder:
+    """Runs stages as a build does, but leaves the run's own stages and public folders alone."""
+
+    run: Run
+    workers: Workers
+    used: set[str] = field(default_factory=set)
+
+    def stage(self, name: str, recipe: Recipe, done: Mapping[str, Entry]) -> Entry:
+        return self.finish(STAGES[name](recipe, self.run, done))
+
+    def finish(self, stage: Stage) -> Entry:
+        self.run.memo.save()
+        store = self.run.store
+        write = partial(stage.run, Workshop(store, self.workers))
+        return self.keep(store.find(stage.spec) or store.make(stage.spec, write))
+
+    def corpus(self, recipe: Recipe) -> dict[str, Entry]:
+        done = {"clean": self.stage("clean", recipe, {})}
+        return done | {"dedup": self.stage("dedup", recipe, done)}
+
+    def keep(self, entry: Entry) -> Entry:
+        """`quartz gc` spares what is noted here."""
+        self.used.add(entry.address)
+        self.run.take_note(ablation=sorted({*self.run.notes.get("ablation", []), entry.address}))
+        return entry
+
+
+def prepare_variants(
+    builder: Builder, recipes: Mapping[str, Recipe], given: Mapping[str, Source]
+) -> tuple[dict[str, Prepared], Entry]:
+    """Each variant's tokens, the base's first, and the text to measure them on."""
+    base = recipes[BASE]
+    paths = [path for source in given.values() for path in _listed(source.path or [])]
+    first = builder.corpus(_withholding(base, paths) if given else base)
+    held_out = builder.keep(held_out_text(builder.run, first, given))
+
+    prepared: dict[str, Prepared] = {}
+    for name, varied in recipes.items():
+        progress.say(f"Preparing {name}")
+        recipe = _withholding(varied, [*paths, str(held_out.folder / WITHHELD)])
+        if base.quality and recipe.quality == base.quality:  # even if it learnt from a lost source
+            recipe = _with(recipe, quality={"path": str(first["clean"].folder)})
+        try:
+            done = builder.corpus(recipe)
+            bases = prepared[BASE].done if prepared else done
+            done["tokenizer"] = builder.stage("tokenizer", recipe, bases)
+            done["encode"] = builder.stage("encode", recipe, done)
+            recipe = _on_budget(recipe, prepared[BASE]) if prepared else recipe
+            course_of(recipe, done)  # a variant with nothing to train on must not show hours later
+        except QuartzError as error:
+            raise QuartzError(f"In the variant '{name}': {error}") from error
+        prepared[name] = Prepared(recipe, done)
+    builder.run.take_note(ablation=sorted(builder.used))
+    return prepared, held_out
+
+
+def _listed(paths: str | list[str]) -> list[str]:
+    return [paths] if isinstance(paths, str) else paths
+
+
+def _with(recipe: Recipe, **tables: object) -> Recipe:
+    return parse_recipe(tables_of(recipe) | tables, recipe.folder)
+
+
+def _withholding(recipe: Recipe, paths: list[str]) -> Recipe:
+    """It holds out nothing of its own, which would differ from one variant to the next."""
+    withhold = [*_listed(recipe.validation.withhold), *paths]
+    return _with(recipe, validation={"share": 0, "withhold": withhold})
+
+
+def _on_budget(recipe: Recipe, base: Prepared) -> Recipe:
+    """Each phase gets the base's tokens, unless the variant itself gives it another length."""
+    phases, plans = tables_of(recipe)["phases"], course_of(*base).schedule.plans
+    for phase, own, bases, plan in zip(
+        phases, recipe.phases, base.recipe.phases, plans, strict=False
+    ):
+        if (own.steps, own.tokens) == (bases.steps, bases.tokens):
+            phase.pop("steps", None)
+            phase["tokens"] = plan.steps * plan.batch_tokens
+    return _with(recipe, phases=phases)

@@ -1,0 +1,80 @@
+"""Train variants of a recipe, and compare them with it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+from smokyquartz.ablation.corpora import Builder, prepare_variants
+from smokyquartz.ablation.results import Ablation, compare, plot
+from smokyquartz.ablation.trials import run_trials
+from smokyquartz.ablation.variants import BASE, name_variants, read_variants, vary_recipe
+from smokyquartz.api.inputs import as_paths, sources_of
+from smokyquartz.errors import QuartzError
+from smokyquartz.progress import shown
+from smokyquartz.recipe import Recipe, Source, load_recipe, parse_recipe
+from smokyquartz.sources.remote import is_url
+from smokyquartz.store.files import write_json
+from smokyquartz.store.run import Run
+from smokyquartz.training.parallel.layout import Layout
+from smokyquartz.workers import Workers
+
+Paths = str | PathLike[str] | Sequence[str | PathLike[str]]
+_PLOT = "differences.svg"
+
+
+def ablate(
+    recipe: str | PathLike[str] | Recipe,
+    out: str | PathLike[str],
+    *,
+    without: str | Sequence[str] = (),
+    vary: Mapping[str, Sequence[Any]] | None = None,
+    variants: Mapping[str, dict[str, Any]] | str | PathLike[str] | None = None,
+    held_out: Paths = (),
+    seeds: int = 3,
+    jobs: int = 1,
+    devices: int = 1,
+    workers: int | None = None,
+    cluster: str | None = None,
+    progress: bool = True,
+) -> Ablation:
+    """Write the comparison and its plot to `out/ablation/`. Call it again to resume.
+
+    Each name in `without` is a variant, and so is each value of each key in `vary`. `variants`
+    has named ones, with a `without` and a `set` each, or is a TOML file of those. Each path of
+    `held_out` is a set to measure on, in place of the recipe's own held-out documents.
+    """
+    if seeds < 2 or jobs < 1:
+        raise QuartzError(
+            "Give 2 or more --seeds, since an interval needs them, and 1 or more --jobs."
+        )
+    base = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
+    named = read_variants(Path(variants)) if isinstance(variants, str | PathLike) else variants
+    changes = name_variants(
+        [without] if isinstance(without, str) else without, vary or {}, named or {}
+    )
+    recipes = {BASE: base} | {name: vary_recipe(base, name, v) for name, v in changes.items()}
+    run, numbers = Run(Path(out)), list(range(base.seed, base.seed + seeds))
+    folder, sets, layout = run.folder / "ablation", _sets(held_out), Layout(devices)
+
+    with shown(progress), run.locked():
+        with Workers(workers, run.store.scratch, cluster) as pool:
+            prepared, text = prepare_variants(Builder(run, pool), recipes, sets)
+        with Workers(jobs, run.store.scratch) as pool:
+            outcomes = run_trials(prepared, numbers, text, folder / "trainings", pool, layout)
+        results = {name: compare(own, outcomes[BASE], run.folder) for name, own in outcomes.items()}
+        (folder / _PLOT).write_text(plot(results, seeds), "utf-8")
+        figures = {name: asdict(result) for name, result in results.items()}
+        write_json(folder / "results.json", {"seeds": numbers, "variants": figures})
+    return Ablation(numbers, results, Path(out, folder.name, _PLOT))
+
+
+def _sets(held_out: Paths) -> dict[str, Source]:
+    """By name, and with whole paths: the recipe's own are relative to another folder."""
+    paths = [held_out] if isinstance(held_out, str | PathLike) else held_out
+    places = [p if is_url(fspath(p)) else Path(p).expanduser().absolute() for p in paths]
+    if not places:
+        return {}
+    with sources_of(as_paths(places), None, {}, apart=True) as sources:
+        return parse_recipe({"sources": sources}, Path.cwd(), "--held-out").sources

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,16 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip(f"no real data at {folder}; QUARTZ_TEST_DATA names another folder")
     return folder
+
+
+@pytest.fixture(scope="session")
+def only_loopback():
+    """The start of a command that runs the rest in a network with nothing but loopback."""
+    command = ["unshare", "--net", "--map-root-user"]
+    command += ["sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    if not shutil.which("unshare") or subprocess.call([*command, "true"]):
+        pytest.skip("no network namespace can be made here")
+    return command
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,7 @@ from .api.chat import Chat as Chat
 from .api.chat import chat as chat
 from .api.clean import clean as clean
 from .api.demo import demo as demo
+from .api.evaluate import evaluate as evaluate
 from .api.export import export as export
 from .api.gc import gc as gc
 from .api.generate import generate as generate
@@ -15,6 +16,8 @@ from .api.inspect import inspect as inspect
 from .api.iter_clean import iter_clean as iter_clean
 from .api.plan import plan as plan
 from .api.report import report as report
+from .api.serve import Explorer as Explorer
+from .api.serve import serve as serve
 from .api.tokenizer import compare_tokenizers as compare_tokenizers
 from .api.tokenizer import split_text as split_text
 from .api.tokenizer import train_tokenizer as train_tokenizer

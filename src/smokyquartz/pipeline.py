@@ -9,6 +9,7 @@ from smokyquartz import progress
 from smokyquartz.cleaning.stage import clean_stage
 from smokyquartz.dedup.stage import dedup_stage
 from smokyquartz.errors import QuartzError, suggestion
+from smokyquartz.evaluation.stage import check_evaluation, evaluate_stage
 from smokyquartz.index.stage import index_stage
 from smokyquartz.recipe import Recipe
 from smokyquartz.recipe.training import Training
@@ -37,12 +38,20 @@ def _train_stage(
     return train_stage(course_of(recipe, done), run, layout)
 
 
+def _evaluate_stage(
+    recipe: Recipe, run: Run, done: Mapping[str, Entry], layout: Layout | None = None
+) -> Stage:
+    devices = layout.devices // layout.nodes if layout else 1
+    return evaluate_stage(recipe, done["dedup"], done["train"], run.memo, devices)
+
+
 STAGES: dict[str, Prepare] = {
     "clean": lambda recipe, run, done: clean_stage(recipe, run.memo),
     "dedup": lambda recipe, run, done: dedup_stage(recipe, done["clean"], run),
     "tokenizer": lambda recipe, run, done: tokenizer_stage(recipe, done["dedup"], run.memo),
     "encode": lambda recipe, run, done: encode_stage(done["dedup"], done["tokenizer"]),
     "train": _train_stage,
+    "evaluate": _evaluate_stage,
     "index": lambda recipe, run, done: index_stage(recipe.index, done["dedup"]),
     "report": lambda recipe, run, done: report_stage(outputs_of(recipe, done)),
 }
@@ -54,6 +63,7 @@ PUBLIC = {
     "audit": ["clean", "dedup"],
     "quality": ["clean"],
     "tokenizer": ["tokenizer"],
+    "evaluation": ["evaluate"],
 }
 
 
@@ -99,25 +109,32 @@ def run_stages(
     """Run what is not finished, and bring the run's public folders up to date."""
     wanted = stages_until(until)
     done: dict[str, Entry] = {}
-    reports = {}
-    stages = STAGES | {"train": partial(_train_stage, layout=layout)}
+    reports, nodes = {}, layout.nodes if layout else 1
+    stages = STAGES | {
+        "train": partial(_train_stage, layout=layout),
+        "evaluate": partial(_evaluate_stage, layout=layout),
+    }
+    if "evaluate" in wanted:
+        check_evaluation(recipe, run.memo)
     with Workers(worker_count, run.store.scratch, cluster) as workers, run.locked():
+        current = run.note("current")
         for name, prepare in stages.items():
             # Beyond `until` nothing runs, but what the run has stays for as long as it is valid.
-            if name not in wanted and name not in run.note("current"):
+            if name not in wanted and name not in current:
                 break
             started, reason = time.monotonic(), None
             stage = prepare(recipe, run, done)
             run.memo.save()
             if not (entry := run.store.find(stage.spec)):
-                if name not in wanted:
+                # Only training is work for several nodes. What follows it is for a later build.
+                if name not in wanted or (nodes > 1 and "train" in done):
                     break
                 reason = why_run(run, stage.spec)
-                if name == "train":
+                if name == "train" or "train" in done:  # a model must not wait on a later stage
                     _publish(recipe, run, done, retrain, will_train=True)
-                elif layout and layout.nodes > 1:
+                elif nodes > 1:
                     raise QuartzError(
-                        f"The stage '{name}' is not finished ({reason}), and {layout.nodes} nodes "
+                        f"The stage '{name}' is not finished ({reason}), and {nodes} nodes "
                         "would wait for it. First run `quartz build RECIPE --out "
                         f"{run.folder} --until encode`, without torchrun."
                     )
@@ -126,7 +143,7 @@ def run_stages(
             done[name] = entry
             reports[name] = StageReport(reason, time.monotonic() - started, entry.facts)
         _publish(recipe, run, done, retrain, will_train="train" in done)
-    return {name: reports[name] for name in wanted}
+    return {name: report for name, report in reports.items() if name in wanted}
 
 
 def _publish(

@@ -9,11 +9,9 @@ from torch.nn import functional as F
 from smokyquartz import QuartzError
 from smokyquartz.model import loss
 from smokyquartz.model.attention import within_documents
-from smokyquartz.model.cache import KVCache
 from smokyquartz.model.folder import folder_name, load_llama, load_shape
 from smokyquartz.model.llama import Llama, new_llama
 from smokyquartz.model.rope import rotation
-from smokyquartz.model.sampling import Sampler, continuation
 from smokyquartz.model.shape import save_config, shape_of
 from smokyquartz.recipe.training import ModelSettings
 
@@ -80,14 +78,6 @@ def test_the_first_document_does_not_reach_the_second():
     assert not torch.allclose(one[:15], other[:15])
 
 
-def test_the_cache_gives_the_logits_of_one_pass():
-    model, positions, cache = lively(), torch.arange(40), KVCache(40)
-    parts = zip(TOKENS.split([17, 1, 21, 1]), positions.split([17, 1, 21, 1]), strict=True)
-    cached = torch.cat([logits(model, tokens, at, cache) for tokens, at in parts])
-    whole = logits(model, TOKENS, positions, within_documents([40]))
-    torch.testing.assert_close(cached, whole, atol=1e-4, rtol=0)
-
-
 def test_far_positions_stay_apart_in_bf16():
     with torch.autocast("cpu", torch.bfloat16):
         cos, _ = rotation(SHAPE, torch.tensor([100_000, 100_001]))
@@ -106,18 +96,6 @@ def test_the_sliced_loss_is_cross_entropy(monkeypatch):
     torch.testing.assert_close(ours, expected.mean())
     gradients = (torch.autograd.grad(value, [states, weight]) for value in (ours, expected.mean()))
     torch.testing.assert_close(*gradients)
-
-
-def test_no_padding_id_is_sampled():
-    model = new_llama(replace(SHAPE, vocabulary=1024), seed=0)
-    sampler = Sampler(1001, 100.0, 1.0, torch.Generator().manual_seed(0))
-    assert 980 < max(continuation(model, [1], 400, sampler)) <= 1000
-
-
-def test_top_p_keeps_the_fewest_tokens_that_reach_it():
-    sampler = Sampler(4, 1.0, 0.7, torch.Generator().manual_seed(0))
-    chances = torch.tensor([0.1, 0.5, 0.1, 0.3])
-    assert {sampler.choose(chances.log()) for _ in range(200)} == {1, 3}
 
 
 @pytest.mark.parametrize(

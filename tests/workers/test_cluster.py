@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -16,10 +15,6 @@ import smokyquartz
 from smokyquartz import QuartzError
 from smokyquartz.workers import Workers, cluster, pool
 
-ONLY_LOOPBACK = [
-    *["unshare", "--net", "--map-root-user"],
-    *["sh", "-c", 'ip link set lo up && exec "$@"', "sh"],
-]
 RECIPE = """
 dedup.memory_gb = 0.002  # so that each step has several tasks
 sources.a = { path = "a", kind = "verbatim" }
@@ -39,11 +34,9 @@ def shout(document):
 
 
 @pytest.fixture
-def isolated(tmp_path):
+def isolated(only_loopback, tmp_path):
     """Runs a Python script in a network namespace of its own, with Ray's look-ups off."""
     pytest.importorskip("ray")
-    if not shutil.which("unshare") or subprocess.call([*ONLY_LOOPBACK, "true"]):
-        pytest.skip("no network namespace can be made here")
     home = tmp_path / "home"
     home.mkdir()
     (home / "ray_bootstrap_config.yaml").write_text("{}")
@@ -53,7 +46,7 @@ def isolated(tmp_path):
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     }
     return lambda *arguments: subprocess.check_output(
-        [*ONLY_LOOPBACK, sys.executable, *arguments], env=environment, timeout=600
+        [*only_loopback, sys.executable, *arguments], env=environment, timeout=600
     )
 
 

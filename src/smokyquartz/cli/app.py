@@ -10,6 +10,7 @@ from smokyquartz.cli.build import build
 from smokyquartz.cli.chat import chat
 from smokyquartz.cli.clean import clean
 from smokyquartz.cli.demo import demo
+from smokyquartz.cli.eval import evaluate
 from smokyquartz.cli.export import export
 from smokyquartz.cli.gc import gc
 from smokyquartz.cli.generate import generate
@@ -17,6 +18,7 @@ from smokyquartz.cli.init import init
 from smokyquartz.cli.inspect import inspect
 from smokyquartz.cli.plan import plan
 from smokyquartz.cli.report import report
+from smokyquartz.cli.serve import serve
 from smokyquartz.cli.tokenizer import tokenizer
 from smokyquartz.cli.trace import trace
 from smokyquartz.cli.verify import verify
@@ -31,10 +33,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # plain help starts in half the time
 )
-for command in (demo, init, inspect, clean, plan, build, generate, chat, report, export):
-    app.command()(command)
-for trail_command in (trace, why, batch, verify, gc):
-    app.command()(trail_command)
+for command in (
+    *(demo, init, inspect, clean, plan, build, generate, chat, evaluate),
+    *(trace, why, batch, verify, report, serve, export, gc),
+):
+    app.command("eval" if command is evaluate else None)(command)
 app.add_typer(tokenizer, name="tokenizer")
 
 

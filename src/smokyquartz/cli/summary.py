@@ -7,6 +7,7 @@ from rich.console import RenderableType, group
 from smokyquartz.amounts import brief, counted
 from smokyquartz.api.build import Build
 from smokyquartz.cli.corpus_summary import corpus_summary
+from smokyquartz.cli.score_summary import score_summary
 from smokyquartz.cli.tables import table, unbroken, warning
 from smokyquartz.store.files import Json
 
@@ -21,6 +22,9 @@ def summary(build: Build) -> Iterator[RenderableType]:
         yield ""
         yield _training(phases, facts["encode"]["sources"])
     yield ""
+    if scores := facts.get("evaluate", {}).get("phases"):
+        yield score_summary(scores)
+        yield from _leaks(facts["evaluate"])
     for name, phase in facts.get("train", {}).get("phases", {}).items():
         if count := phase["skipped_steps"]:
             yield warning(
@@ -50,6 +54,17 @@ def _training(phases: Json, sources: Json) -> RenderableType:
     return table(["source"], ["tokens", "trained on", "epochs", "held-out loss", "bits/byte"], rows)
 
 
+def _leaks(evaluated: Json) -> Iterator[RenderableType]:
+    for task, found in evaluated["overlap"].items():
+        if found["flagged"]:
+            items = counted(found["items"], "item")
+            yield warning(f"{task}: the corpus holds {found['flagged']:,} of its {items}.")
+    for phase, tasks in evaluated["phases"].items():
+        for task, scores in tasks.items():
+            if scores["loss"] and scores["loss"]["verdict"] == "evidence":
+                yield warning(f"{task} may have leaked into '{phase}'. {scores['loss']['reason']}")
+
+
 def _short_budgets(parts: Json) -> Iterator[RenderableType]:
     for name, part in parts.items():
         if part["tokens"] < part["budget"]:
@@ -72,5 +87,7 @@ def _outputs(facts: Json) -> Iterator[tuple[str, str]]:
             f"models/{name}",
             f"{brief(phase['parameters'])} parameters, {counted(phase['step'], 'step')}",
         )
+    if facts.get("evaluate", {}).get("phases"):
+        yield "evaluation", "scores, each item's prompt and output, and those in the corpus"
     if "report" in facts:
         yield "report.html", "the whole build on one page"

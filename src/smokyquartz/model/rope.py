@@ -10,7 +10,9 @@ from smokyquartz.model.shape import Shape
 
 def rotation(shape: Shape, positions: Tensor) -> tuple[Tensor, Tensor]:
     """Cosines and signed sines, [T, 1, D]. In fp32: bf16 cannot tell 100,000 from 100,001."""
-    angles = positions[:, None, None].float() * _frequencies(shape).to(positions.device)
+    # Made on the CPU, so that every device has the same. The copy does not wait for the device.
+    frequencies = _frequencies(shape).to(positions.device, non_blocking=True)
+    angles = positions[:, None, None].float() * frequencies
     cos, sin = angles.cos(), angles.sin()
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 

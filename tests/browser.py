@@ -21,6 +21,8 @@ HOSTILE = (
     '"></textarea></title></svg></pre><script class="planted">document.title = "taken"</script>'
     '<img class="planted" src="planted.png"> {{ 7 * 7 }} \x1b[2J \u202e'
 )
+NAME = "<img class=planted src=x>|&#"  # of a source or a phase, where a slash is refused
+PERSONAL = "ann.lee@quartzmail.cn"
 
 
 @contextmanager
@@ -50,7 +52,8 @@ def open_page(home, **options):
 
 
 def assert_inert(page):
-    """Nothing from the corpus became markup, and no text makes the page wider than the window."""
+    """No text became markup, shows personal data, or makes the page wider than the window."""
     assert page.locator("script, img, .planted").count() == 0
     assert "\x1b" not in page.content()
+    assert "ann.lee" not in page.content()
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")

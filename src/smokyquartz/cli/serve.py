@@ -1,0 +1,30 @@
+"""`quartz serve`."""
+
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import smokyquartz
+from smokyquartz.cli.shell import AsJson, show
+
+
+def serve(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")],
+    port: Annotated[int, typer.Option(metavar="N", help="On 127.0.0.1; 0 is any free one.")] = 8765,
+    build_index: Annotated[
+        bool, typer.Option("--build-index", help="First build the index, if the run has none.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Explore a run in the browser: traces, records, removals and the batches behind the loss.
+
+    Example: quartz serve runs/demo
+    """
+    with smokyquartz.serve(run, port=port, build_index=build_index) as explorer:
+        show({"url": explorer.url}, as_json, lambda _: f"Open {explorer.url} (Ctrl-C stops it).")
+        sys.stdout.flush()
+        with suppress(KeyboardInterrupt):
+            explorer.wait()

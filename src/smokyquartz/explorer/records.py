@@ -1,0 +1,84 @@
+"""One record's story, and the records that each rule removed."""
+
+import json
+import re
+from itertools import groupby
+from typing import NamedTuple
+
+from pydantic import NonNegativeInt
+
+from smokyquartz.errors import QuartzError, suggestion
+from smokyquartz.explorer.site import Site
+from smokyquartz.reporting.cleaning import condition, sources_by_loss
+from smokyquartz.reporting.removals import documents_in, read_removals
+
+_WINDOW, _LEAD = 20_000, 600  # characters of a long text: on one page, and before a passage
+_PAGE = 24  # removed records
+
+
+class Window(NamedTuple):
+    """A part of a text, with a passage in it that may be empty."""
+
+    start: int
+    end: int
+    before: str
+    passage: str
+    after: str
+
+
+def record_page(
+    site: Site, id: str, at: NonNegativeInt = 0, opening: str = "", length: NonNegativeInt = 0
+) -> str:
+    """From character `at`, or around the passage with this `opening` that is nearest to it."""
+    story = site.trail.why(id)
+    edits = groupby(story.edits, lambda change: change.name)
+    return site.page(
+        "record.html",
+        story=story,
+        window=_window(story.text, at, opening, length),
+        most=_WINDOW,
+        spelt=_spelt,
+        edits=[(name, [*changes]) for name, changes in edits],
+        meta=json.dumps(story.meta, ensure_ascii=False, indent=2),
+    )
+
+
+def _spelt(text: str) -> str:
+    """An edit of nothing but spaces or invisible characters would not be seen."""
+    return text if any(c.isprintable() and c != " " for c in text) else ascii(text)[1:-1]
+
+
+def _window(text: str, at: int, opening: str, length: int) -> Window:
+    places = [m.start() for m in re.finditer(f"(?={re.escape(opening)})", text)] if opening else []
+    if places:
+        at = min(places, key=lambda place: abs(place - at))
+        start = 0 if at + length <= _WINDOW else max(at - _LEAD, 0)
+    else:
+        start = at = min(at, len(text))
+        length = 0
+    end = min(max(start + _WINDOW, at + length), len(text))
+    return Window(start, end, text[start:at], text[at : at + length], text[at + length : end])
+
+
+def removed_page(
+    site: Site, rule: str | None = None, source: str | None = None, start: NonNegativeInt = 0
+) -> str:
+    """With no rule, the one that removed most."""
+    if not site.places:
+        return site.page("removed.html", rules={})
+    rule = next(iter(site.places)) if rule is None else rule
+    if rule not in site.places:
+        raise QuartzError(f"Nothing was removed by '{rule}'. {suggestion(rule, site.places)}")
+    places = [place for place in site.places[rule] if source in (None, place.source)]
+    return site.page(
+        "removed.html",
+        rules={name: documents_in(own) for name, own in site.places.items()},
+        rule=rule,
+        condition=condition(site.outputs, rule, places),
+        sources=sources_by_loss(site.places[rule]),
+        source=source,
+        start=start,
+        size=_PAGE,
+        total=documents_in(places),
+        removals=read_removals(places, rule, start, _PAGE),
+    )

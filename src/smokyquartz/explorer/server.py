@@ -1,0 +1,122 @@
+"""The explorer's server. It answers this machine's own browser, and only reads."""
+
+import re
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
+from pathlib import Path
+from socketserver import ThreadingTCPServer
+from urllib.parse import parse_qsl
+
+from pydantic import ValidationError, validate_call
+
+from smokyquartz.errors import QuartzError
+from smokyquartz.explorer.records import record_page, removed_page
+from smokyquartz.explorer.site import OpenModel, Redirect, Site
+from smokyquartz.explorer.steps import batch_page, loss_page
+from smokyquartz.explorer.tracing import submit, trace_page
+from smokyquartz.pages.render import POLICY
+from smokyquartz.reporting.page import report_page
+
+_VIEWS: dict[tuple[str, str], Callable[..., str | Redirect]] = {
+    ("GET", "/"): trace_page,
+    ("POST", "/trace"): submit,
+    ("GET", "/record"): record_page,
+    ("GET", "/removed"): removed_page,
+    ("GET", "/loss"): loss_page,
+    ("GET", "/batch"): batch_page,
+    ("GET", "/report"): lambda site: report_page(site.outputs),
+}
+_HEADERS = {
+    "Content-Security-Policy": f"{POLICY}; frame-ancestors 'none'",
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+}
+# Another name that leads here is another site's. The port is free, for a tunnel's sake.
+_OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost)(:\d+)?", re.IGNORECASE)
+_MOST_POSTED_BYTES = 2**20
+
+
+class Server(ThreadingTCPServer):
+    """A browser opens connections that it never uses, so each has a thread. Pages take turns."""
+
+    allow_reuse_address = daemon_threads = True
+
+    def __init__(self, folder: Path, port: int, open_model: OpenModel) -> None:
+        self._open = partial(Site, folder, open_model)
+        self._site, self._turn = self._open(), threading.Lock()
+        try:
+            super().__init__(("127.0.0.1", port), _Handler)
+        except OSError as error:
+            raise QuartzError(
+                f"Cannot listen on port {port}: {error.strerror}. "
+                "Give another --port, or 0 for any free one."
+            ) from error
+
+    def answer(self, method: str, path: str, form: str) -> tuple[HTTPStatus, str | Redirect]:
+        status, problem = HTTPStatus.NOT_FOUND, "There is no such page."
+        with self._turn:
+            try:
+                if self._site.is_stale(with_steps=path == "/loss"):
+                    self._site = self._open()
+                if view := _VIEWS.get((method, path)):
+                    # A view's annotations say which fields it takes, and convert them.
+                    checked = validate_call(config={"arbitrary_types_allowed": True})(view)
+                    return HTTPStatus.OK, checked(self._site, **dict(parse_qsl(form)))
+            except ValidationError as error:
+                faults = (f"{fault['loc'][0]}: {fault['msg']}." for fault in error.errors())
+                status, problem = HTTPStatus.BAD_REQUEST, " ".join(faults)
+            except (QuartzError, OSError) as error:
+                status, problem = HTTPStatus.BAD_REQUEST, str(error)
+            return status, self._site.page("frame.html", problem=problem)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: Server
+    timeout = 60
+
+    def handle(self) -> None:
+        with suppress(ConnectionError):  # the user has clicked on before the page was ready
+            super().handle()
+
+    def do_GET(self) -> None:
+        if self._is_welcome():
+            path, _, query = self.path.partition("?")
+            self._send(*self.server.answer("GET", path, query))
+
+    def do_POST(self) -> None:
+        length = self.headers.get("Content-Length", "")
+        if not re.fullmatch(r"[0-9]{1,9}", length) or int(length) > _MOST_POSTED_BYTES:
+            self.send_error(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, explain="Trace the text in parts")
+        elif self._is_welcome():
+            form = self.rfile.read(int(length)).decode(errors="replace")
+            self._send(*self.server.answer("POST", self.path, form))
+
+    def _is_welcome(self) -> bool:
+        """Another site may link to a page, and do no more. Refuses the request if it is not."""
+        ours = self.headers.get("Sec-Fetch-Site", "none") in ("none", "same-origin")
+        linked = self.command == "GET" and self.headers.get("Sec-Fetch-Dest") == "document"
+        if _OWN_HOST.fullmatch(" ".join(self.headers.get_all("Host", []))) and (ours or linked):
+            return True
+        self.send_error(HTTPStatus.FORBIDDEN, explain="Open the explorer at 127.0.0.1 or localhost")
+        return False
+
+    def _send(self, status: HTTPStatus, result: str | Redirect) -> None:
+        if isinstance(result, Redirect):
+            status, headers, body = HTTPStatus.SEE_OTHER, {"Location": result.address}, b""
+        else:
+            headers = {"Content-Type": "text/html; charset=utf-8"}
+            body = result.encode(errors="replace")
+        self.send_response(status)
+        for name, value in (_HEADERS | headers | {"Content-Length": str(len(body))}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, format: str, *args: object) -> None:
+        """Addresses hold the user's texts, which do not belong in a log."""

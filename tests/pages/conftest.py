@@ -20,6 +20,13 @@ license = "CC-BY-4.0"
 path = "raw/code.jsonl"
 kind = "code"
 
+[quality]
+good = "raw/good.jsonl"
+
+[evaluate]
+tasks = ["{{folder}}/raw/quiz.jsonl"]
+shots = 0
+
 [validation]
 share = 0.1
 
@@ -59,6 +66,13 @@ def hostile_run(tmp_path_factory):
     write_jsonl(folder / "raw/<i>.jsonl", [kept, kept, *short, *chinese[1:]])
     for name in ("en", "code"):
         write_jsonl(folder / f"raw/{name}.jsonl", sample_texts(name))
+    write_jsonl(folder / "raw/good.jsonl", [text[::-1] for text in chinese])
+    quiz = [
+        {"question": text[:60], "options": ["甲", "乙"], "answer": "A", "split": split}
+        for split, texts in {"test": [chinese[5], chinese[6][::-1]], "dev": ["一", "二"]}.items()
+        for text in texts
+    ]
+    write_jsonl(folder / "raw/quiz.jsonl", quiz)
     (folder / "recipe.toml").write_text(RECIPE.replace("{folder}", str(folder)))
     smokyquartz.build(folder / "recipe.toml", folder / "run", progress=False)
     return folder / "run"

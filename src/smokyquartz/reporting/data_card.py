@@ -68,7 +68,7 @@ def _token_table(model: Trained) -> Table:
 def _cleaning(outputs: Outputs) -> Iterator[Part]:
     alike: dict[str, list[str]] = {}
     for source, rules in outputs.rules.items():
-        listed = "; ".join(f"{rule.name}: {rule.signal} {threshold(rule)}" for rule in rules)
+        listed = "; ".join(f"{rule.name} ({rule.signal} {threshold(rule)})" for rule in rules)
         alike.setdefault(listed or "none", []).append(source)
     rows = [[", ".join(sources), listed] for listed, sources in alike.items()]
     yield Table("The rules in force, and what each removes.", ["Sources", "Rules"], [], rows)

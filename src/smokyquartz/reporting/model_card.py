@@ -2,13 +2,15 @@
 
 import json
 from collections import Counter
+from collections.abc import Iterator
 
 from smokyquartz.amounts import brief
 from smokyquartz.cleaning.language import UNKNOWN
 from smokyquartz.reporting.blocks import Listing, Table
 from smokyquartz.reporting.markdown import Part, document
-from smokyquartz.reporting.outputs import Trained
+from smokyquartz.reporting.outputs import Outputs, Trained
 from smokyquartz.reporting.provenance import digest_lines
+from smokyquartz.reporting.scores import benchmark_tables, leakage_tables
 from smokyquartz.reporting.training import held_out_table, phase_table
 
 DATA_CARD = "DATA_CARD.md"
@@ -23,7 +25,7 @@ print(generator({prompt}, max_new_tokens=64)[0]["generated_text"])
 def model_card(model: Trained, weights: dict[str, str]) -> str:
     """`weights` has the digest of each file of weights."""
     outputs, plan = model.outputs, model.plans[-1]
-    shape, finished = outputs.course.shape(plan), model.step == plan.steps
+    shape = outputs.course.shape(plan)
     start = outputs.recipe.get("model", {}).get("start", "scratch")
     prompt = '[{"role": "user", "content": "你好"}]' if plan.chat else '"Once upon a time"'
     sizes = {
@@ -35,11 +37,6 @@ def model_card(model: Trained, weights: dict[str, str]) -> str:
         "Vocabulary": shape.vocabulary,
         "Trained context": plan.context,
     }
-    scores: list[Part] = []
-    if finished and (facts := outputs.facts("train", "phases").get(plan.name, {})).get(
-        "validation"
-    ):
-        scores.append(held_out_table({plan.name: facts}))
     sections: dict[str, list[Part]] = {
         "": [
             f"A Llama model of {brief(shape.parameters)} parameters, trained with Smoky Quartz on "
@@ -52,7 +49,7 @@ def model_card(model: Trained, weights: dict[str, str]) -> str:
             Table("The model's shape.", [], [*sizes], [[f"{n:,}" for n in sizes.values()]]),
             phase_table(model.plans),
         ],
-        "Scores": scores,
+        "Scores": [*_scores(outputs, plan.name)] if model.step == plan.steps else [],
         "Limits": [
             "The model can repeat its training text, with that text's errors and biases. "
             + ("" if plan.chat else "This training did not tune it to follow instructions. ")
@@ -65,6 +62,14 @@ def model_card(model: Trained, weights: dict[str, str]) -> str:
         f"library_name: transformers\npipeline_tag: text-generation\nlanguage: {_languages(model)}"
     )
     return f"---\n{head}\n---\n\n{document(f'Model card: {plan.name}', sections)}"
+
+
+def _scores(outputs: Outputs, phase: str) -> Iterator[Table]:
+    if (facts := outputs.facts("train", "phases").get(phase)) and facts["validation"]:
+        yield held_out_table({phase: facts})
+    if results := outputs.facts("evaluate", "phases").get(phase):
+        yield from benchmark_tables({phase: results})
+        yield from leakage_tables(outputs, {phase: results})
 
 
 def _languages(model: Trained) -> str:

@@ -30,7 +30,10 @@ class Outputs:
         self, recipe: Json, stages: Mapping[str, Entry], course: Callable[[], Course]
     ) -> None:
         self.recipe, self._course = recipe, course
-        self.stages = {name: stages[name] for name in _SHOWN if name in stages}
+        # With no tasks in the recipe, `evaluate` is finished and has nothing to show.
+        self.stages = {
+            n: stages[n] for n in _SHOWN if n in stages and any(stages[n].facts.values())
+        }
 
     def facts(self, stage: str, key: str) -> Json:
         """A table of a stage's facts, which is empty if the stage is not finished."""

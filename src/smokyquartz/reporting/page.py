@@ -8,6 +8,7 @@ from smokyquartz.reporting.mix import mix_blocks
 from smokyquartz.reporting.outputs import Outputs
 from smokyquartz.reporting.provenance import provenance_blocks
 from smokyquartz.reporting.scorer import scorer_blocks
+from smokyquartz.reporting.scores import leakage_blocks, score_blocks
 from smokyquartz.reporting.signals import signal_blocks
 from smokyquartz.reporting.tokenizer import tokenizer_blocks
 from smokyquartz.reporting.training import training_blocks
@@ -21,6 +22,8 @@ _SECTIONS = {
     "Tokenizer": tokenizer_blocks,
     "Mix": mix_blocks,
     "Training": training_blocks,
+    "Scores": score_blocks,
+    "Leakage": leakage_blocks,
     "Provenance": provenance_blocks,
 }
 

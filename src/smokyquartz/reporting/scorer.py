@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from smokyquartz.cleaning.masking import mask_text
-from smokyquartz.reporting.blocks import Block, Quote, Quotes, Table
+from smokyquartz.reporting.blocks import Block, Table
 from smokyquartz.reporting.outputs import Outputs
 
-_SIDES = {"for": "Raise the score", "against": "Lower the score"}
+_GRAMS = 20
 
 
 def scorer_blocks(outputs: Outputs) -> Iterator[Block]:
@@ -19,10 +19,9 @@ def scorer_blocks(outputs: Outputs) -> Iterator[Block]:
         ["Good documents", "Other documents", "Held-out AUC"],
         [[n, f"{s['good']:,}", f"{s['other']:,}", f"{s['auc']:.3f}"] for n, s in languages.items()],
     )
-    yield Quotes(
-        "Its most telling n-grams.",
-        {
-            name: [Quote(_SIDES[side], "", mask_text(" · ".join(own[side]))) for side in _SIDES]
-            for name, own in languages.items()
-        },
-    )
+    rows = [
+        [name, *(" · ".join(map(mask_text, own[side][:_GRAMS])) for side in ("for", "against"))]
+        for name, own in languages.items()
+    ]
+    sides = ["Language", "Raise the score", "Lower the score"]
+    yield Table("The scorer's most telling n-grams.", sides, [], rows)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from pathlib import Path
 
 from smokyquartz.amounts import brief, counted
@@ -91,13 +91,14 @@ def phase_table(plans: Sequence[PhasePlan]) -> Table:
 
 def held_out_table(phases: Json) -> Table:
     keys = {"loss": "Loss", "bits_per_byte": "Bits/byte"}
+    scores = [phase["validation"] for phase in phases.values()]
     return Table(
         "Loss in nats per token, and bits per byte, on held-out documents at the end of a phase.",
         ["Source"],
         [f"{title}, {name}" for name in phases for title in keys.values()],
         [
-            [source, *(f"{p['validation'][source][k]:.3f}" for p in phases.values() for k in keys)]
-            for source in next(iter(phases.values()))["validation"]
+            [name, *(f"{own[name][k]:.3f}" if name in own else "-" for own in scores for k in keys)]
+            for name in dict.fromkeys(chain(*scores))
         ],
     )
 

@@ -1,0 +1,78 @@
+"""The cards in a model's folder."""
+
+import hashlib
+import re
+import tomllib
+
+import pytest
+from browser import NAME
+from huggingface_hub import ModelCard
+from markdown_it import MarkdownIt
+from support import RECIPE, edit
+
+import smokyquartz
+
+
+def read(folder, name):
+    return (folder / name).read_text("utf-8")
+
+
+def sha256(file):
+    return hashlib.sha256(file.read_bytes()).hexdigest()
+
+
+def test_the_model_card_is_one_that_the_hub_reads(built_run):
+    folder = built_run / "models/long"
+    card = ModelCard.load(folder / "README.md")
+    assert (card.data.library_name, card.data.language) == ("transformers", ["zh", "en", "code"])
+    assert f"{sha256(folder / 'model.safetensors')}  model.safetensors" in card.text
+    assert re.findall(r"^\| (\w+) \| [a-z]+, ", card.text, re.MULTILINE) == ["base", "long"]
+    assert "| long |" not in read(built_run / "models/base", "README.md")
+
+
+def test_the_data_card_has_the_recipe_the_rules_the_digests_and_the_tokens(built_run):
+    card = read(built_run / "models/long", "DATA_CARD.md")
+    assert tomllib.loads(card.partition("```toml")[2].strip("`\n")) == tomllib.loads(RECIPE)
+    assert "minified (mean_line above 250)" in card
+    assert f"{sha256(built_run.parent / 'raw/zh.jsonl')}  zh/zh.jsonl" in card
+    assert sha256(built_run / "models/long/raw_files.sha256") in card
+    assert sha256(built_run / "tokenizer/tokenizer.json") in card
+    assert trained_tokens(card) == 34 * 1024
+
+
+def trained_tokens(card):
+    counts = re.findall(r"^\| \w+ \| [\d,]+ \| ([\d,]+) \| [\d.]+% ", card, re.MULTILINE)
+    return sum(int(count.replace(",", "")) for count in counts)
+
+
+@pytest.mark.parametrize("name", ["README.md", "DATA_CARD.md"])
+def test_names_stay_text_and_no_path_of_the_machine_is_there(hostile_run, name):
+    card = read(hostile_run / "models/long", name)
+    shown = MarkdownIt().enable("table").render(card)
+    assert f"<td>{NAME.replace('&', '&amp;').replace('<', '&lt;').replace('>', '&gt;')}</td>" in (
+        shown.replace(' style="text-align:left"', "")
+    )
+    assert "<img" not in shown
+    assert str(hostile_run.parent) not in card
+    assert "quiz" in card
+
+
+def test_a_new_licence_rewrites_the_cards_and_trains_nothing(project):
+    for licence, until, ran in [("PSF-2.0", None, ["report"]), ("MIT", "train", [])]:
+        (project / "recipe.toml").write_text(RECIPE)
+        edit(project / "recipe.toml", 'kind = "code"', f'kind = "code"\nlicense = "{licence}"')
+        built = smokyquartz.build(project / "recipe.toml", project / "run", until=until)
+        assert [name for name, stage in built.stages.items() if stage.reason] == ran
+        assert f"| code | code | {licence} |" in read(project / "run/models/base", "DATA_CARD.md")
+        assert (project / "run/report.html").exists() == bool(ran)
+    assert not (project / "run/edited").exists()
+
+
+def test_an_exported_checkpoint_has_cards_of_its_own_step(project):
+    edit(project / "recipe.toml", "[model]", "[monitoring]\ncheckpoint_steps = 10\n[model]")
+    smokyquartz.build(project / "recipe.toml", project / "new", until="train", progress=False)
+    smokyquartz.export(project / "new", project / "out", format="model", phase="base", step=20)
+    assert "after step 20 of 30" in read(project / "out", "README.md")
+    assert sha256(project / "out/model.safetensors") in read(project / "out", "README.md")
+    assert "## Scores" not in read(project / "out", "README.md")
+    assert trained_tokens(read(project / "out", "DATA_CARD.md")) == 20 * 1024

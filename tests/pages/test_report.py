@@ -1,0 +1,132 @@
+"""The report in a browser, what it shows of each stage, and when it is made again."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+from browser import NAME, assert_inert, open_page
+from support import metrics, quartz, rows, write_jsonl
+
+import smokyquartz
+from smokyquartz import QuartzError
+
+
+@pytest.fixture(scope="module")
+def page(hostile_run):
+    address = (hostile_run / "report.html").as_uri()
+    with open_page(address, viewport={"width": 400, "height": 800}) as opened:
+        opened.goto(address)
+        yield opened
+
+
+def table(page, caption):
+    """Its rows by their first cell, each with its cells by heading."""
+    head, *body = (
+        page.locator("figure", has_text=caption)
+        .locator("tr")
+        .evaluate_all(
+            "rows => rows.map(row => [...row.cells].map(cell => cell.textContent.trim()))"
+        )
+    )
+    return {cells[0]: dict(zip(head, cells, strict=True)) for cells in body}
+
+
+def sections(file):
+    return re.findall("<h2>(.*)</h2>", file.read_text("utf-8"))
+
+
+def test_every_section_is_there_and_hostile_text_stays_text(page, hostile_run):
+    assert page.locator("nav a").all_inner_texts() == [
+        *("Corpus", "Cleaning", "Signals", "Quality", "Tokenizer"),
+        *("Mix", "Training", "Scores", "Leakage", "Provenance"),
+    ]
+    page.get_by_text("exact_copy", exact=True).and_(page.locator("summary")).click()
+    assert page.locator(".quote", has_text=f"matching {NAME}/<i>.jsonl:1").is_visible()
+    assert page.locator(".quote .text").first.inner_text().startswith('<EMAIL> "></textarea>')
+    assert_inert(page)
+    assert page.title() == "Data and training report"
+    assert str(hostile_run.parent) not in page.content()
+
+
+def test_the_policy_stops_markup_that_gets_past_the_escaping(page):
+    other = page.context.browser.new_page()
+    other.set_content(page.content().replace("<header>", "<script>document.title = 1</script>"))
+    assert other.title() == "Data and training report"
+
+
+def test_the_tables_agree_with_the_run(page, hostile_run):
+    corpus, removed = rows(hostile_run / "corpus"), rows(hostile_run / "removed")
+    sources = table(page, "The sources.")
+    assert sources["All"]["Records"] == str(len(corpus) + len(removed))
+    assert sources[NAME]["Kept"] == str(sum(row["source"] == NAME for row in corpus))
+    assert sources[NAME]["Licence"] == f"</td>{NAME}"
+
+    raw = (hostile_run.parent / "raw/en.jsonl").read_text("utf-8").splitlines()
+    before = sum(len(json.loads(line)["text"].encode()) for line in raw)
+    after = sum(len(row["text"].encode()) for row in corpus if row["source"] == "en")
+    assert table(page, "left after each step.")["en"]["Near copies"] == f"{after / before:.1%}"
+
+    rules = table(page, "What each rule removed.")
+    for rule in {row["rule"] for row in removed}:
+        assert rules[rule]["Records"] == str(sum(row["rule"] == rule for row in removed))
+    assert "units below 25 (Chinese: 50)" in rules["too_short"]["Removes"]
+
+    batches = [smokyquartz.batch(hostile_run, phase="long", step=step) for step in (1, 2)]
+    own = sum(
+        piece.tokens for batch in batches for piece in batch.documents if piece.source == NAME
+    )
+    mix = table(page, "The mix by source.")[NAME]
+    assert (mix["long, asked"], mix["long, trained"]) == ("80.0%", f"{own / 8192:.1%}")
+
+    held_out = metrics(hostile_run, "long")[-1]["validation"]["en"]["bits_per_byte"]
+    assert table(page, "at the end of a phase")["en"]["Bits/byte, long"] == f"{held_out:.3f}"
+    assert table(page, "Scores of long.")["quiz"]["Chance"] == "50.0"
+    assert table(page, "Overlap:")["quiz"]["Found"] == "1"
+    assert table(page, "The loss test of long")["Verdict"]["quiz"] == "too few items"
+    assert 0.5 < float(table(page, "An AUC of 0.5")["zh"]["Held-out AUC"]) <= 1
+
+
+def test_the_figures_are_drawn_and_mark_the_phase_and_the_change(page):
+    titles = page.locator(".chart > title").all_text_contents()
+    assert {"units", "score", "Compression", "Loss by position"} <= set(titles)
+    loss = page.locator(".chart", has_text="Training loss")
+    assert loss.locator(".mark").all_text_contents() == ["rate 0.002", "long"]
+    lines = loss.locator("polyline").evaluate_all("all => all.map(line => line.points.length)")
+    assert lines == [16, 2]
+
+
+def test_a_cleaned_run_has_a_report_that_lasts_until_it_is_out_of_date(tmp_path):
+    raw, run = write_jsonl(tmp_path / "a.jsonl", ["too short", "far too short"]), tmp_path / "run"
+    smokyquartz.clean(raw, run, progress=False)
+    program = (
+        "import sys, smokyquartz as q; q.report(sys.argv[1]); assert 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", program, run], check=True)
+    assert sections(run / "report.html") == ["Corpus", "Cleaning", "Provenance"]
+    smokyquartz.clean(raw, run, progress=False)
+    assert (run / "report.html").exists()
+    smokyquartz.clean(raw, run, kind="verbatim", progress=False)
+    assert not (run / "report.html").exists()
+
+
+def test_it_shows_whichever_stages_are_finished(project):
+    for until in ("clean", "tokenizer", "encode"):
+        smokyquartz.build(project / "recipe.toml", project / "new", until=until, progress=False)
+        made = smokyquartz.report(project / "new")
+        assert made.stages[-1] == until
+        assert ("Tokenizer" in sections(made.file)) == (until != "clean")
+        assert "Training" not in sections(made.file)
+
+
+def test_a_copy_elsewhere_is_the_same_page(built_run, tmp_path):
+    printed = quartz("report", built_run, "--out", tmp_path / "new/page.html", "--json").stdout
+    assert json.loads(printed)["stages"][-1] == "train"
+    assert (tmp_path / "new/page.html").read_bytes() == (built_run / "report.html").read_bytes()
+
+
+def test_a_folder_that_is_no_run_is_left_alone(tmp_path):
+    with pytest.raises(QuartzError, match="not a run"):
+        smokyquartz.report(tmp_path)
+    assert not any(tmp_path.iterdir())

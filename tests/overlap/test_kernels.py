@@ -18,7 +18,7 @@ def texts(shortest, longest):
 
 
 PROBES = st.lists(
-    st.builds(lambda q, options: [q, *options], texts(1, 12), st.lists(texts(0, 7), max_size=2)),
+    st.builds(lambda q, options: [q, *options], texts(1, 16), st.lists(texts(0, 7), max_size=2)),
     min_size=1,
     max_size=7,
 )
@@ -56,19 +56,20 @@ def places(part, window):
 def plain_judge(probe, probes, window):
     parts = [list(zip(places(p, window), unit_sharers(p, probes), strict=True)) for p in probe]
     found = [[(place, n) for place, n in part if place is not None] for part in parts]
-    apart_found, apart = (sum((1 / n) ** 4 for _, n in own[0]) for own in (found, parts))
-    if apart_found < LEAST.share * apart:
-        return 0
+    apart_found, apart = ([sum((1 / n) ** 4 for _, n in p) for p in own] for own in (found, parts))
+    share = max(apart_found[0] / apart[0], sum(apart_found) / sum(apart))
     first_uses = {}
     for place, n in (unit for part in found for unit in part):
         first_uses.setdefault(place, 1 / n)
-    if sum(first_uses.values()) * (len(found[0]) / len(parts[0])) >= LEAST.evidence:
+    evidence = sum(first_uses.values()) * (len(found[0]) / len(parts[0]))
+    if share >= LEAST.share and evidence >= LEAST.evidence:
         return sum(map(len, found)) / sum(map(len, parts))
     return all(part in window for part in probe)
 
 
 def plain_seeds(probe, probes):
-    long = [gram for part in probe for gram in grams(part) if len(gram) == GRAM]
+    strides = {part: min(len(part) // GRAM, GRAM - 1) for part in probe if len(part) >= GRAM}
+    long = [gram for part, stride in strides.items() for gram in grams(part)[::stride]]
     if not long:
         return [part[:PAIR] for part in probe if len(part) >= PAIR][:1]
     most = max(FEW_SHARERS, min(sharers_of(gram, probes) for gram in long))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from smokyquartz.overlap.grams import Keys, keys_at, sift, units_of
+from smokyquartz.overlap.grams import Keys, keys_at, sift, steps, units_of
 from smokyquartz.overlap.probes import FEW_SHARERS, GRAM
 from smokyquartz.overlap.search import Finds
 from smokyquartz.text.kernel import Offsets
@@ -34,7 +34,7 @@ class Contexts:
         rows, keys = _prints(units)
         firsts = np.searchsorted(self._keys, keys)
         counts = np.searchsorted(self._keys, keys, "right") - firsts
-        places = np.repeat(firsts - counts.cumsum() + counts, counts) + np.arange(counts.sum())
+        places = np.repeat(firsts, counts) + steps(counts)
         pairs = np.repeat(rows, counts) * len(self.sizes) + self._owners[places]
         pairs, shared = np.unique(pairs, return_counts=True)
         texts, contexts = np.divmod(pairs, len(self.sizes))

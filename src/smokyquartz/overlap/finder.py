@@ -22,7 +22,7 @@ from smokyquartz.text.units import split_units
 
 VERSION = 1
 
-_LISTED_OPTION = re.compile(r"(?:\nOptions:)?\n\([A-Z]\) ")  # BBH has them in the question
+_LISTED_OPTION = re.compile(r"\n(?:Options:\n)?\([A-Z]\) ")  # BBH has them in the question
 
 
 class Listed(NamedTuple):

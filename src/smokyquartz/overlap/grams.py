@@ -16,6 +16,11 @@ def units_of(texts: Sequence[str]) -> Units:
     return split_units(view_texts(pa.array(texts, pa.large_string())))
 
 
+def steps(counts: Offsets) -> Offsets:
+    """`range(count)` for each count, end to end."""
+    return np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+
+
 @inline
 def gram_key(ids: Words, at: int, length: int) -> np.uint64:
     key = np.uint64(length)

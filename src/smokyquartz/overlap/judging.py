@@ -16,7 +16,7 @@ Links = NDArray[np.int32]  # each bucket's first place in the window, then each 
 class Thresholds(NamedTuple):
     """`benchmarks/overlap_quality.py --tune` compares these with their neighbours."""
 
-    share: float = 0.7  # of what sets the question apart from the task's others
+    share: float = 0.7  # of what sets the question, or the item, apart from the task's others
     evidence: float = 10.0  # in weight: ten Han characters, or about seven words
 
 
@@ -32,7 +32,7 @@ def judge(
     ids, weights, sharers, parts, questions = probes
     question, stop = questions[probe], questions[probe + 1]
     _link(window, links, used)
-    found = total = apart_found = apart_total = evidence = asked = 0.0
+    found = total = apart_found = apart_total = evidence = asked = question_share = 0.0
     for part in range(question, stop):
         start, end = parts[part], parts[part + 1]
         length, first, place = min(GRAM, end - start), start, -1
@@ -55,10 +55,11 @@ def judge(
                 evidence += 0 if used[at + shift] else weight * rarity
                 used[at + shift] = 1
         if part == question:
-            if apart_found < least.share * apart_total:
+            if not found:
                 return 0.0
-            asked = found / total
-    if evidence * asked >= least.evidence:
+            asked, question_share = found / total, apart_found / apart_total
+    share = max(question_share, apart_found / apart_total)
+    if share >= least.share and evidence * asked >= least.evidence:
         return found / total
     # An item of common phrases, or from a template, counts only if each part is there unbroken.
     for part in range(question, stop):

@@ -42,7 +42,7 @@ def weigh(probes: Sequence[Sequence[str]]) -> tuple[Probes, Grams]:
     questions = np.cumsum([0, *map(len, probes)])
     grams = Grams(np.zeros(len(units.ids), np.uint64), np.zeros_like(units.ids))
     sharers = np.where(_in_stock_phrase(units), STOCK_SHARERS, 1).astype(np.uint32)
-    table = np.zeros((1 << len(units.ids).bit_length() + 1, 2), np.uint64)
+    table = np.zeros((1 << (len(units.ids) * 5 // 4).bit_length(), 2), np.uint64)
     _count_sharers(units.ids, units.offsets, questions, table, *grams, sharers)
     telling = units.lengths >= np.where(units.ids & HAS_LETTER, 4, 2)
     weights = telling.astype(np.uint8) + np.uint8(1)
@@ -72,7 +72,9 @@ def _in_stock_phrase(units: Units) -> NDArray[np.bool_]:
     """The wording of exams, which a task of a few items has too few of to show."""
     stock = units_of(files(__package__).joinpath("stock.txt").read_text("utf-8").splitlines())
     marked = np.zeros(len(units.ids), bool)
-    openings = np.flatnonzero(np.isin(units.ids, stock.ids[stock.offsets[:-1]], kind="sort"))
+    may_open = np.zeros(2**16, bool)
+    may_open[stock.ids[stock.offsets[:-1]].astype(np.uint16)] = True
+    openings = np.flatnonzero(may_open[units.ids.astype(np.uint16)])
     firsts = units.ids[openings]
     for phrase in np.split(stock.ids, stock.offsets[1:-1]):
         starts = openings[firsts == phrase[0]]

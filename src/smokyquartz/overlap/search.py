@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from smokyquartz.overlap.grams import Keys, gram_key, keys_at, sift
+from smokyquartz.overlap.grams import Keys, gram_key, keys_at, sift, steps
 from smokyquartz.overlap.judging import BUCKETS, Thresholds, judge
 from smokyquartz.overlap.probes import FEW_SHARERS, GRAM, Grams, Probes
 from smokyquartz.text.kernel import Bytes, Offsets, Words, kernel
@@ -31,12 +31,16 @@ class Finds(NamedTuple):
 
 
 def choose_seeds(probes: Probes, grams: Grams, wanted: NDArray[np.bool_]) -> list[Seeds]:
-    """For each wanted probe, its grams that few others have, or else those that fewest have."""
+    """For each wanted probe, its grams that few others have, or else those that fewest have.
+
+    A copy of a long part has many grams in a row, so only every second to fourth is taken.
+    """
     count, sizes = len(wanted), np.diff(probes.parts)
     part_owners = np.repeat(np.arange(count, dtype=np.uint32), np.diff(probes.questions))
-    long = (sizes >= GRAM) & wanted[part_owners]
-    places = np.flatnonzero(np.repeat(long, sizes) & (grams.sharers > 0))
-    owners, sharers = np.repeat(part_owners, sizes)[places], grams.sharers[places]
+    strides = np.clip(sizes // GRAM, 1, GRAM - 1)
+    counts = np.where((sizes >= GRAM) & wanted[part_owners], (sizes - GRAM) // strides + 1, 0)
+    places = np.repeat(probes.parts[:-1], counts) + np.repeat(strides, counts) * steps(counts)
+    owners, sharers = np.repeat(part_owners, counts), grams.sharers[places]
     fewest = np.full(count, count + 1, np.uint32)
     np.minimum.at(fewest, owners, sharers)
     rare = sharers <= np.maximum(fewest, FEW_SHARERS)[owners]

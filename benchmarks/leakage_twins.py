@@ -1,0 +1,65 @@
+"""Train twin models, one with CMMLU's test items in its corpus, and give both the loss test.
+
+Usage: python benchmarks/leakage_twins.py DATA BENCHMARKS FOLDER [--seed N]
+"""
+
+import argparse
+import json
+import random
+from pathlib import Path
+
+from measure import print_table, read_records
+from planting import verbatim
+
+import smokyquartz
+from smokyquartz.store.memo import Memo
+from smokyquartz.tasks.catalog import find_tasks
+from smokyquartz.tasks.items import select
+
+ITEMS, PAGES = 15, 500  # of each subject; of the web
+TRAINING = {
+    "tokenizer": {"english": 200, "chinese": 3000, "code": 0},
+    "model": {"layers": 2, "hidden": 96, "heads": 3, "tie_embeddings": True},
+    "phases": [{"context": 256, "batch_tokens": 2048, "steps": 600, "learning_rate": 0.005}],
+    "validation": {"share": 0.05},
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("benchmarks")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--seed", type=int, default=1)
+    given = parser.parse_args()
+    draw = random.Random(given.seed)
+    task = find_tasks(["cmmlu"], given.benchmarks, Path.cwd(), Memo())[0].load()
+    pages = draw.sample(read_records(given.data / "corpus/zh_web.jsonl.zst"), PAGES)
+    web = [page["text"][:1000] for page in pages]
+    planted = [verbatim(item, draw) for item in select(task, [], ITEMS).test]
+    rows = []
+    for name, texts in {"control": web, "planted": web + planted}.items():
+        run = train(given.folder / name, texts, given.seed)
+        result = smokyquartz.leakage(run, "cmmlu", data=given.benchmarks, limit=ITEMS)
+        loss = result.loss
+        assert loss
+        assert result.overlap
+        means = [f"{mean.loss:.2f}" for mean in (loss.test, loss.non_test, loss.general) if mean]
+        low, high = loss.intervals["delta_split"]
+        delta = f"{loss.delta_split:+.2f} ({low:+.2f} to {high:+.2f})"
+        flagged = f"{len(result.overlap.flagged):,} of {result.overlap.items:,}"
+        rows.append([name, flagged, *means, delta, loss.verdict])
+    print_table(["Twin", "Flagged", "Test", "Non-test", "General", "delta_split", "Verdict"], rows)
+
+
+def train(folder: Path, texts: list[str], seed: int) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "web.jsonl").write_text("".join(json.dumps({"text": t}) + "\n" for t in texts))
+    sources = {"web": {"path": "web.jsonl", "kind": "verbatim"}}
+    recipe = smokyquartz.parse_recipe(TRAINING | {"sources": sources, "seed": seed}, folder)
+    smokyquartz.build(recipe, folder / "run", until="train")
+    return folder / "run"
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,120 @@
+"""Ask whether a benchmark has leaked into a corpus or a model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from os import PathLike, fspath
+from pathlib import Path
+
+from smokyquartz.corpus import corpus_shards
+from smokyquartz.errors import QuartzError
+from smokyquartz.leaks.general import held_out_texts, openings
+from smokyquartz.leaks.loss_test import LossTest, loss_test
+from smokyquartz.lineage.exposure import Exposure
+from smokyquartz.lineage.origin import Origin
+from smokyquartz.locate import find_model
+from smokyquartz.overlap.scan import Overlap, scan_corpus
+from smokyquartz.progress import shown
+from smokyquartz.schema import TRAIN
+from smokyquartz.store.memo import Memo
+from smokyquartz.store.run import Run, is_run
+from smokyquartz.store.stage import Workshop
+from smokyquartz.tasks.catalog import find_tasks
+from smokyquartz.tasks.items import Item, Task, select
+from smokyquartz.tokens.shards import token_shards
+from smokyquartz.workers import Workers
+
+Location = str | PathLike[str]
+
+
+@dataclass(frozen=True)
+class Leakage:
+    task: str
+    overlap: Overlap | None  # None for a model with no run
+    trained_on: list[str] | None  # those of its documents that a step has read; None if untrained
+    loss: LossTest | None  # None with no model
+    notes: list[str]  # of what the task's data lacks
+
+
+def leakage(
+    run: Location,
+    task: Location,
+    *,
+    data: Location | None = None,
+    subjects: Sequence[str] = (),
+    limit: int | None = None,
+    model: Location | None = None,
+    general: Location | None = None,
+    reference: Location | None = None,
+    loss: bool = True,
+    workers: int | None = None,
+    cluster: str | None = None,
+    progress: bool = True,
+) -> Leakage:
+    """Scan a run's corpus for a task's items, and give its model the loss test.
+
+    `run` may have no model yet, or be only a model: a folder or a Hub name. `model` takes the
+    place of the run's own. `general` is files of ordinary text, in place of the run's held-out
+    documents, and `reference` a file of questions that the model cannot have seen.
+    """
+    if limit is not None and limit < 1:
+        raise QuartzError(f"--limit is {limit}. Give 1 or more, or leave it out.")
+    opened = Run(Path(run).expanduser()) if is_run(Path(run).expanduser()) else None
+    corpus = opened.entry("dedup") if opened else None
+    folder = _model_folder(fspath(run), opened, model, loss)
+    if not folder and (general or reference):
+        raise QuartzError("--general and --reference are for the loss test, which needs a model.")
+    with shown(progress):
+        whole = _load(fspath(task), data)
+        if not whole.test:
+            raise QuartzError(f"{whole.name} has no fixed items, so it cannot leak.")
+        chosen = select(whole, [subjects] if isinstance(subjects, str) else subjects, limit)
+        unseen = _items(fspath(reference)) if reference else []
+        texts = openings([i.context for i in _items(f"{fspath(general)}:bpb")]) if general else []
+        overlap = trained_on = tested = None
+        if opened and corpus:
+            with opened.beside_builds() as store, Workers(workers, store.scratch, cluster) as pool:
+                overlap = scan_corpus(Workshop(store, pool), corpus, [whole], [chosen])[whole.name]
+            trained_on = None if model else _trained_on(opened, overlap)
+        if folder:
+            texts = texts or (held_out_texts(corpus) if corpus else [])
+            tested = _test(folder, chosen, texts, unseen)
+    return Leakage(whole.name, overlap, trained_on, tested, whole.notes)
+
+
+def _model_folder(given: str, run: Run | None, model: Location | None, loss: bool) -> Path | None:
+    if not run and (model or not loss):
+        raise QuartzError(f"{given} is not a run, so it has no corpus to scan.")
+    if not loss or (run and not model and not any(run.folder.glob("models/*/config.json"))):
+        return None
+    return find_model(fspath(model or given))
+
+
+def _load(name: str, data: Location | None = None) -> Task:
+    return find_tasks([name], fspath(data) if data else None, Path.cwd(), Memo())[0].load()
+
+
+def _items(name: str) -> list[Item]:
+    return [item for items in _load(name).splits.values() for item in items]
+
+
+def _trained_on(run: Run, overlap: Overlap) -> list[str] | None:
+    """A run of less than one epoch has documents in its training split that it never read."""
+    if not (run.last_phases and "encode" in run.note("current")):
+        return None
+    exposure = Exposure(Origin(run, None))
+    if not (last := exposure.last):
+        return None
+    named = {id for item in overlap.flagged for id in item.documents}
+    sources = {id.partition("/")[0] for id in named}
+    corpus, read = corpus_shards(run.entry("dedup")), list[str]()
+    for source, shards in token_shards(exposure.course.encoded, TRAIN).items():
+        for shard in shards if source in sources else []:
+            seen = exposure.course.schedule.seen(source, shard, *last) > 0
+            read += named.intersection(corpus[shard.number].ids(TRAIN).filter(seen).to_pylist())
+    return sorted(read)
+
+
+def _test(folder: Path, task: Task, general: Sequence[str], reference: Sequence[Item]) -> LossTest:
+    from smokyquartz.evaluation.models import open_model  # torch, which a scan does without
+
+    return loss_test(open_model(folder).opening_losses, task, general, reference)

@@ -1,5 +1,6 @@
 # The public interface. `__init__.py` reads this list, and imports each name on first use.
 
+from .api.ablate import ablate as ablate
 from .api.batch import batch as batch
 from .api.batches import Batches as Batches
 from .api.build import build as build
@@ -17,7 +18,6 @@ from .api.iter_clean import iter_clean as iter_clean
 from .api.plan import plan as plan
 from .api.report import report as report
 from .api.serve import Explorer as Explorer
-from .api.serve import serve as serve
 from .api.tokenizer import compare_tokenizers as compare_tokenizers
 from .api.tokenizer import split_text as split_text
 from .api.tokenizer import train_tokenizer as train_tokenizer

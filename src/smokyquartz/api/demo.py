@@ -11,13 +11,17 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from smokyquartz.api.build import Build, build
+from smokyquartz.api.chat import Reply, chat
 from smokyquartz.api.generate import Generation, generate
 from smokyquartz.api.tokenizer import Split, split_text
 from smokyquartz.api.trace import trace
 from smokyquartz.lineage.results import Trace
+from smokyquartz.store.run import Run
+from smokyquartz.training.course import open_course
 
 _SPLIT = "烟晶是一种石头。 It is smoky quartz: def read(self):"
 _PROMPTS = ("The value of", "def read(self", "烟晶是")
+_QUESTIONS = ("烟晶是什么？", "Who are you?")
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Demo:
     build: Build
     split: Split
     samples: list[Generation]
+    replies: list[Reply]
     trace: Trace  # of the first sample
 
 
@@ -40,11 +45,14 @@ def demo(
             (folder / f".{name}").write_bytes(content)
             (folder / f".{name}").rename(folder / name)
     built = build(folder / "recipe.toml", out, workers=workers, progress=progress)
-    samples = [generate(out, prompt, max_tokens=24) for prompt in _PROMPTS]
+    plans = open_course(Run(Path(out))).schedule.plans
+    untuned = next((plan for plan in reversed(plans) if not plan.chat), plans[0])
+    samples = [generate(Path(out, "models", untuned.name), p, max_tokens=24) for p in _PROMPTS]
+    replies = [chat(out, q, max_tokens=32, temperature=0) for q in _QUESTIONS if plans[-1].chat]
     traced = trace(
         out, samples[0].prompt + samples[0].text, spans=2, documents=1, progress=progress
     )
-    return Demo(folder / "recipe.toml", built, split_text(out, _SPLIT), samples, traced)
+    return Demo(folder / "recipe.toml", built, split_text(out, _SPLIT), samples, replies, traced)
 
 
 def _sample_files() -> Iterator[tuple[str, bytes]]:

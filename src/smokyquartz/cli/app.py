@@ -5,6 +5,7 @@ import sys
 
 import typer
 
+from smokyquartz.cli.ablate import ablate
 from smokyquartz.cli.batch import batch
 from smokyquartz.cli.build import build
 from smokyquartz.cli.chat import chat
@@ -18,7 +19,6 @@ from smokyquartz.cli.init import init
 from smokyquartz.cli.inspect import inspect
 from smokyquartz.cli.plan import plan
 from smokyquartz.cli.report import report
-from smokyquartz.cli.serve import serve
 from smokyquartz.cli.tokenizer import tokenizer
 from smokyquartz.cli.trace import trace
 from smokyquartz.cli.verify import verify
@@ -35,7 +35,7 @@ app = typer.Typer(
 )
 for command in (
     *(demo, init, inspect, clean, plan, build, generate, chat, evaluate),
-    *(trace, why, batch, verify, report, serve, export, gc),
+    *(trace, why, batch, verify, ablate, report, export, gc),
 ):
     app.command("eval" if command is evaluate else None)(command)
 app.add_typer(tokenizer, name="tokenizer")

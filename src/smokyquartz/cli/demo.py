@@ -36,6 +36,10 @@ def _render(result: "Demo") -> "RenderableType":
         Text.assemble("  ", (s.prompt, "bold"), printable(s.text).replace("\n", "\\n"))
         for s in result.samples
     )
+    replies = [
+        Text.assemble("  ", (r.messages[0]["content"], "bold"), " ", printable(r.text))
+        for r in result.replies
+    ]
     return Group(
         summary(result.build),
         f"\nThe tokenizer splits a text:\n  {'│'.join(result.split.tokens)}",
@@ -43,7 +47,12 @@ def _render(result: "Demo") -> "RenderableType":
         *samples,
         "\nThe first of those, traced to its raw rows and steps:",
         trace_view(result.trace),
-        "\nA model this small shows the pipeline and no more. The web text is model-written.",
+        *(
+            ["\nTuned for chat, it repeats answers that it was taught:", *replies]
+            if replies
+            else []
+        ),
+        "\nA model this small shows the pipeline and no more. Web and chat text is model-written.",
         "Next, compare raw and clean text, hand the tokens over, or edit the recipe and rebuild:",
         unbroken(f"  quartz inspect {result.recipe.with_name('zh_web.jsonl')} {run / 'corpus'}"),
         unbroken(f"  quartz export {run} --format megatron --out {run / 'handover'}"),

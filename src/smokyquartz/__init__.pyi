@@ -15,9 +15,11 @@ from .api.generate import generate as generate
 from .api.init import init as init
 from .api.inspect import inspect as inspect
 from .api.iter_clean import iter_clean as iter_clean
+from .api.leakage import leakage as leakage
 from .api.plan import plan as plan
 from .api.report import report as report
 from .api.serve import Explorer as Explorer
+from .api.serve import serve as serve
 from .api.tokenizer import compare_tokenizers as compare_tokenizers
 from .api.tokenizer import split_text as split_text
 from .api.tokenizer import train_tokenizer as train_tokenizer

@@ -17,8 +17,10 @@ from smokyquartz.cli.gc import gc
 from smokyquartz.cli.generate import generate
 from smokyquartz.cli.init import init
 from smokyquartz.cli.inspect import inspect
+from smokyquartz.cli.leakage import leakage
 from smokyquartz.cli.plan import plan
 from smokyquartz.cli.report import report
+from smokyquartz.cli.serve import serve
 from smokyquartz.cli.tokenizer import tokenizer
 from smokyquartz.cli.trace import trace
 from smokyquartz.cli.verify import verify
@@ -34,8 +36,8 @@ app = typer.Typer(
     rich_markup_mode=None,  # plain help starts in half the time
 )
 for command in (
-    *(demo, init, inspect, clean, plan, build, generate, chat, evaluate),
-    *(trace, why, batch, verify, ablate, report, export, gc),
+    *(demo, init, inspect, clean, plan, build, generate, chat, evaluate, leakage),
+    *(trace, why, batch, verify, ablate, report, serve, export, gc),
 ):
     app.command("eval" if command is evaluate else None)(command)
 app.add_typer(tokenizer, name="tokenizer")

@@ -47,14 +47,11 @@ def _render(result: "Demo") -> "RenderableType":
         *samples,
         "\nThe first of those, traced to its raw rows and steps:",
         trace_view(result.trace),
-        *(
-            ["\nTuned for chat, it repeats answers that it was taught:", *replies]
-            if replies
-            else []
-        ),
+        *["\nTuned for chat, it repeats answers that it was taught:"] * bool(replies),
+        *replies,
         "\nA model this small shows the pipeline and no more. Web and chat text is model-written.",
-        "Next, compare raw and clean text, hand the tokens over, or edit the recipe and rebuild:",
+        "Next, explore the trail, compare raw and clean text, or edit the recipe and rebuild:",
+        unbroken(f"  quartz serve {run}"),
         unbroken(f"  quartz inspect {result.recipe.with_name('zh_web.jsonl')} {run / 'corpus'}"),
-        unbroken(f"  quartz export {run} --format megatron --out {run / 'handover'}"),
         unbroken(f"  quartz build {result.recipe} --out {run}"),
     )

@@ -60,11 +60,11 @@ def main() -> None:
         return result.tasks[task].items
 
     if given.part == "probe":
-        run_lm_eval(load(1), "mmlu", _TIMED, given.data, 1)  # its first pass is slower
+        run_lm_eval(load(1), "mmlu", _TIMED[1:], given.data, 1)  # its first pass is slower
         rows = []
         for size in (1, 2, 4, 8):
             model = load(size)
-            seconds, _ = timed(lambda m=model: run_lm_eval(m, "mmlu", _TIMED, given.data, 4))
+            seconds, _ = timed(lambda m=model: run_lm_eval(m, "mmlu", _TIMED[1:], given.data, 8))
             rows.append([size, f"{seconds / 8:.2f}"])
         return print_table(["batch size", "seconds an item"], rows)
 

@@ -5,6 +5,7 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
+from evaluation_support import lively, tiny_shape, write_model
 
 from smokyquartz.evaluation.models import open_model
 from smokyquartz.tasks.long_texts import COLUMNS
@@ -18,6 +19,13 @@ def peer():
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
         return import_module("evaluation_peer")
+
+
+@pytest.fixture(scope="module")
+def tiny_model(tmp_path_factory):
+    """With no padding ids, which lm_eval would generate, and room for BBH's shots."""
+    shape = tiny_shape(vocabulary=700, context=3072)
+    return write_model(tmp_path_factory.mktemp("tiny"), lively(shape))
 
 
 def lm_eval_model(folder, **options):
@@ -71,7 +79,7 @@ def test_a_long_text_has_its_rolling_likelihood(peer, tiny_model):
     text = "烟晶 is smoky quartz. " * 250
     asked = [Instance("loglikelihood_rolling", {}, (text,), 0)]
     (nats,), (tokens,) = open_model(tiny_model).losses([text])
-    assert tokens > 2048
+    assert tokens > 3072
     assert [-nats] == pytest.approx(
         lm_eval_model(tiny_model).loglikelihood_rolling(asked), rel=1e-5
     )

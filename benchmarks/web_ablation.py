@@ -17,6 +17,9 @@ RECIPE = """\
 en = { path = "web/en.jsonl.zst", kind = "web" }
 zh = { path = "web/zh.jsonl.zst", kind = "web" }
 
+[validation]
+withhold = ["held-out", "tuning"]
+
 [tokenizer]
 english = 4000
 chinese = 4000

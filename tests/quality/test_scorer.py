@@ -108,7 +108,7 @@ def test_graded_labels_are_predicted_on_their_own_scale():
 
 
 def test_too_few_examples_and_a_damaged_file_are_refused(tmp_path):
-    with pytest.raises(QuartzError, match="needs 10 good and 10 other .* en has 3 and 27"):
+    with pytest.raises(QuartzError, match=r"needs 10 good and 10 other .* en has 3 and 27"):
         learn(words(0, 30), [n < 3 for n in range(30)])
     (tmp_path / "weights.npz").write_bytes(b"PK\x03\x04")
     with pytest.raises(QuartzError, match="is damaged"):

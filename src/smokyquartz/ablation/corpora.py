@@ -13,7 +13,7 @@ from smokyquartz.pipeline import STAGES, course_of
 from smokyquartz.recipe import Recipe, Source, parse_recipe
 from smokyquartz.store.entries import Entry
 from smokyquartz.store.run import Run
-from smokyquartz.store.stage import Stage, Workshop
+from smokyquartz.store.stage import Workshop
 from smokyquartz.workers import Workers
 
 
@@ -33,11 +33,8 @@ class Builder:
     used: set[str] = field(default_factory=set)
 
     def stage(self, name: str, recipe: Recipe, done: Mapping[str, Entry]) -> Entry:
-        return self.finish(STAGES[name](recipe, self.run, done))
-
-    def finish(self, stage: Stage) -> Entry:
+        stage, store = STAGES[name](recipe, self.run, done), self.run.store
         self.run.memo.save()
-        store = self.run.store
         write = partial(stage.run, Workshop(store, self.workers))
         return self.keep(store.find(stage.spec) or store.make(stage.spec, write))
 

@@ -1,6 +1,6 @@
 """What an ablation found: each variant's differences from the base, as figures and as a plot."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -10,6 +10,7 @@ from smokyquartz.ablation.intervals import CONFIDENCE, paired_interval
 from smokyquartz.ablation.trials import Outcome
 from smokyquartz.ablation.variants import BASE
 from smokyquartz.charts import Interval, difference_chart
+from smokyquartz.evaluation.scores import BITS_PER_BYTE
 
 Verdict = Literal["better", "worse", "no measurable difference"]
 
@@ -52,30 +53,37 @@ class Ablation:
 
 def compare(own: Sequence[Outcome], bases: Sequence[Outcome], run: Path) -> VariantResult:
     """Both have an outcome for each seed."""
-    sets = _comparisons([o.bits_per_byte for o in own], [o.bits_per_byte for o in bases], -1)
-    means, base_means = ([fmean(o.bits_per_byte.values()) for o in each] for each in (own, bases))
+
+    def of_set(name: str) -> Comparison:
+        return _comparison(own, bases, lambda outcome: outcome.bits_per_byte[name], rising=False)
+
+    def of_task(name: str) -> Comparison:
+        rising = own[0].tasks[name].metric != BITS_PER_BYTE
+        return _comparison(own, bases, lambda outcome: outcome.tasks[name].score, rising)
+
     return VariantResult(
         tokens=sum(own[0].trained.values()),
         corpus_tokens=sum(own[0].available.values()),
         most_epochs=max(n / own[0].available[name] for name, n in own[0].trained.items() if n),
-        same_as_base=own[0].training == bases[0].training,
-        bits_per_byte=sets,
-        mean_bits_per_byte=_comparison(means, base_means, -1),
-        tasks=_comparisons([o.tasks for o in own], [o.tasks for o in bases], 1),
+        same_as_base=own[0].model == bases[0].model,
+        bits_per_byte={name: of_set(name) for name in own[0].bits_per_byte},
+        mean_bits_per_byte=_comparison(own, bases, _mean_bits, rising=False),
+        tasks={name: of_task(name) for name in own[0].tasks},
         models=[outcome.model.relative_to(run).as_posix() for outcome in own],
     )
 
 
-def _comparisons(
-    own: list[dict[str, float]], bases: list[dict[str, float]], better: int
-) -> dict[str, Comparison]:
-    return {n: _comparison([o[n] for o in own], [b[n] for b in bases], better) for n in own[0]}
+def _mean_bits(outcome: Outcome) -> float:
+    return fmean(outcome.bits_per_byte.values())
 
 
-def _comparison(values: list[float], bases: list[float], better: int) -> Comparison:
-    """`better` is the sign of a change for the better."""
-    difference, low, high = paired_interval(values, bases)
-    verdict: Verdict = "better" if difference * better > 0 else "worse"
+def _comparison(
+    own: Sequence[Outcome], bases: Sequence[Outcome], of: Callable[[Outcome], float], rising: bool
+) -> Comparison:
+    """`rising` says that a higher value is better."""
+    values = [*map(of, own)]
+    difference, low, high = paired_interval(values, [*map(of, bases)])
+    verdict: Verdict = "better" if (difference > 0) == rising else "worse"
     if low <= 0 <= high:
         verdict = "no measurable difference"
     return Comparison(values, fmean(values), difference, low, high, verdict)

@@ -8,16 +8,18 @@ from typing import Any
 
 from smokyquartz.ablation.corpora import Builder, prepare_variants
 from smokyquartz.ablation.results import Ablation, compare, plot
-from smokyquartz.ablation.trials import run_trials
+from smokyquartz.ablation.trials import FOLDER, run_trials
 from smokyquartz.ablation.variants import BASE, name_variants, read_variants, vary_recipe
+from smokyquartz.ablation.yardstick import Yardstick
 from smokyquartz.api.inputs import as_paths, sources_of
 from smokyquartz.errors import QuartzError
+from smokyquartz.evaluation.stage import check_evaluation
 from smokyquartz.progress import shown
 from smokyquartz.recipe import Recipe, Source, load_recipe, parse_recipe
 from smokyquartz.sources.remote import is_url
 from smokyquartz.store.files import write_json
 from smokyquartz.store.run import Run
-from smokyquartz.training.parallel.layout import Layout
+from smokyquartz.tasks.catalog import find_tasks
 from smokyquartz.workers import Workers
 
 Paths = str | PathLike[str] | Sequence[str | PathLike[str]]
@@ -34,7 +36,6 @@ def ablate(
     held_out: Paths = (),
     seeds: int = 3,
     jobs: int = 1,
-    devices: int = 1,
     workers: int | None = None,
     cluster: str | None = None,
     progress: bool = True,
@@ -56,18 +57,19 @@ def ablate(
     )
     recipes = {BASE: base} | {name: vary_recipe(base, name, v) for name, v in changes.items()}
     run, numbers = Run(Path(out)), list(range(base.seed, base.seed + seeds))
-    folder, sets, layout = run.folder / "ablation", _sets(held_out), Layout(devices)
+    folder, sets = run.folder / FOLDER, _sets(held_out)
 
     with shown(progress), run.locked():
+        check_evaluation(base, run.memo)
+        tasks = find_tasks(base.evaluate.tasks, base.evaluate.data, base.folder, run.memo)
         with Workers(workers, run.store.scratch, cluster) as pool:
             prepared, text = prepare_variants(Builder(run, pool), recipes, sets)
-        with Workers(jobs, run.store.scratch) as pool:
-            outcomes = run_trials(prepared, numbers, text, folder / "trainings", pool, layout)
+        outcomes = run_trials(prepared, numbers, Yardstick(text, tasks), run, jobs)
         results = {name: compare(own, outcomes[BASE], run.folder) for name, own in outcomes.items()}
         (folder / _PLOT).write_text(plot(results, seeds), "utf-8")
         figures = {name: asdict(result) for name, result in results.items()}
         write_json(folder / "results.json", {"seeds": numbers, "variants": figures})
-    return Ablation(numbers, results, Path(out, folder.name, _PLOT))
+    return Ablation(numbers, results, Path(out, FOLDER, _PLOT))
 
 
 def _sets(held_out: Paths) -> dict[str, Source]:

@@ -38,8 +38,9 @@ def ablate(
     variants: Variants = None,
     held_out: HeldOut = None,
     seeds: Annotated[int, typer.Option(metavar="N", help="Models for each variant.")] = 3,
-    jobs: Annotated[int, typer.Option(metavar="N", help="Models to train at once.")] = 1,
-    devices: Annotated[int, typer.Option(metavar="N", help="GPUs that train each model.")] = 1,
+    jobs: Annotated[
+        int, typer.Option(metavar="N", help="Models at once, spread over the GPUs.")
+    ] = 1,
     workers: WorkerCount = None,
     cluster: Cluster = None,
     as_json: AsJson = False,
@@ -62,7 +63,6 @@ def ablate(
         held_out=held_out or (),
         seeds=seeds,
         jobs=jobs,
-        devices=devices,
         workers=workers,
         cluster=cluster,
     )

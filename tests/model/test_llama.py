@@ -4,10 +4,8 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
-from torch.nn import functional as F
 
 from smokyquartz import QuartzError
-from smokyquartz.model import loss
 from smokyquartz.model.attention import within_documents
 from smokyquartz.model.folder import folder_name, load_llama, load_shape
 from smokyquartz.model.llama import Llama, new_llama
@@ -83,19 +81,6 @@ def test_far_positions_stay_apart_in_bf16():
         cos, _ = rotation(SHAPE, torch.tensor([100_000, 100_001]))
     exact = torch.tensor([100_000, 100_001], dtype=torch.float64).cos()
     torch.testing.assert_close(cos[:, 0, 0], exact.float())
-
-
-def test_the_sliced_loss_is_cross_entropy(monkeypatch):
-    monkeypatch.setitem(loss._LOGITS_AT_ONCE, "cpu", 1)
-    torch.manual_seed(0)
-    states, weight = (torch.randn(rows, 8, requires_grad=True) for rows in (700, 50))
-    targets = torch.randint(50, (700,))
-    expected = F.cross_entropy(states @ weight.T, targets, reduction="none")
-    torch.testing.assert_close(loss.token_losses(states, weight, targets), expected)
-    ours = loss.summed_loss(states, weight, targets) / 700
-    torch.testing.assert_close(ours, expected.mean())
-    gradients = (torch.autograd.grad(value, [states, weight]) for value in (ours, expected.mean()))
-    torch.testing.assert_close(*gradients)
 
 
 @pytest.mark.parametrize(

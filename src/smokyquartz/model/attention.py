@@ -1,8 +1,8 @@
 """Attention that stays inside each packed document."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, pairwise
 
 import torch
 from torch import Tensor
@@ -36,7 +36,7 @@ def within_documents(lengths: Sequence[int], device: torch.device | None = None)
     if device and device.type == "cuda":
         fast = _gpu_calls(lengths, device)
     elif max(lengths) <= _LONG:
-        fast = [(sum(lengths), partial(_in_blocks, _blocks(lengths)))]
+        fast = [(sum(own), partial(_in_blocks, _blocks(own))) for own in _whole_blocks(lengths)]
 
     def attend(_: str, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         fits = q.dtype != torch.float32 and q.shape[-1] % 8 == 0 and q.shape[-1] <= 256
@@ -54,6 +54,12 @@ def _in_full_precision(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """On a CPU, torch's attention is faster in fp32 than in bf16."""
     with torch.autocast(q.device.type, enabled=False):
         return attention(q.float(), k.float(), v.float(), None, causal=True).to(q.dtype)
+
+
+def _whole_blocks(lengths: Sequence[int]) -> Iterator[Sequence[int]]:
+    """Cut wherever a document and a block end together, since a slice's gradient is full size."""
+    ends = [n for n, end in enumerate(accumulate(lengths), 1) if end % _BLOCK == 0]
+    return (lengths[start:end] for start, end in pairwise(sorted({0, *ends, len(lengths)})))
 
 
 def _blocks(lengths: Sequence[int]) -> list[tuple[slice, Tensor]]:

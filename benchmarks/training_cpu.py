@@ -1,0 +1,116 @@
+"""A CPU step, and the time to a held-out loss, beside transformers.
+
+python benchmarks/training_cpu.py RUN [--race]
+
+Each trainer has a process of its own, and they take turns, so a change in the machine's speed
+falls on all alike. The first steps of each are left out, and transformers' compiling with them.
+"""
+
+import argparse
+import os
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+import torch
+from measure import print_table
+from trainers import Ours, Transformers, in_parts, small_job
+
+from smokyquartz.training.parallel.layout import Layout, fit
+
+CPU = torch.device("cpu")
+TIMED_STEPS = 5
+# The best of training_rates.py for transformers.
+TUNED = {"steps": 150, "learning_rate": 2e-3, "warmup_steps": 38, "schedule": "wsd"}
+OUR_STEPS = 80
+
+state: dict[str, Any] = {}  # of this process's trainer
+
+
+def start(run: Path, name: str, rows: int | None, phase: dict[str, Any]) -> None:
+    job = small_job(run, **phase)
+    rows = rows or fit(Layout(), job.shape, job.plan.rows_per_step, 2**33, "cpu").micro_batch
+
+    def new() -> Ours | Transformers:
+        if name in ("plain", "best"):
+            return Transformers(job.shape, CPU, tuned=name == "best", compiled=name == "best")
+        return Ours(job.shape, CPU, job.plan.optimizer)
+
+    batches = [in_parts(batch, rows * job.plan.context) for batch in job.batches]
+    warming = new()
+    for parts in batches[:2]:
+        warming.step(parts, 1e-4)
+    state.update(job=job, batches=batches, trainer=new())
+
+
+def timed_step(number: int) -> float:
+    started = time.perf_counter()
+    state["trainer"].step(state["batches"][number], state["job"].plan.rate(number + 1))
+    return time.perf_counter() - started
+
+
+def held_out_loss() -> float:
+    return state["trainer"].loss(state["job"].held_out)
+
+
+def launch(run: Path, name: str, rows: int | None, **phase: Any) -> ProcessPoolExecutor:
+    # As `quartz` sets it for itself. transformers keeps OpenMP's own default.
+    os.environ.pop("OMP_WAIT_POLICY", None)
+    if name == "ours":
+        os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+    process = ProcessPoolExecutor(1, get_context("spawn"))
+    process.submit(start, run, name, rows, phase).result()
+    return process
+
+
+def compare_steps(run: Path) -> None:
+    short = {"steps": TIMED_STEPS}
+    processes = {
+        "transformers as it comes": launch(run, "plain", 16, **short),
+        "transformers at its best, 16 rows at once": launch(run, "best", 16, **short),
+        "transformers at its best, 4 rows at once": launch(run, "best", 4, **short),
+        "ours, AdamW": launch(run, "ours", None, optimizer="adamw", **short),
+        "ours, Muon": launch(run, "ours", None, optimizer="muon", **short),
+    }
+    turns = [
+        [process.submit(timed_step, number).result() for process in processes.values()]
+        for number in range(TIMED_STEPS)
+    ]
+    seconds = [statistics.median(own) for own in zip(*turns, strict=True)]
+    plain, best = seconds[0], min(seconds[1:3])
+    print_table(
+        ["Trainer", "Tokens/s", "Against plain", "Against best"],
+        (
+            [name, f"{8192 / own:,.0f}", f"{plain / own:.2f}x", f"{best / own:.2f}x"]
+            for name, own in zip(processes, seconds, strict=True)
+        ),
+    )
+
+
+def race(run: Path) -> None:
+    runners = {
+        "transformers at its best, tuned AdamW": (launch(run, "best", 4, **TUNED), TUNED["steps"]),
+        "ours, all defaults": (launch(run, "ours", None, steps=OUR_STEPS), OUR_STEPS),
+    }
+    turns = [(n / steps, name, n) for name, (_, steps) in runners.items() for n in range(steps)]
+    seconds = dict.fromkeys(runners, 0.0)
+    for _, name, number in sorted(turns):
+        seconds[name] += runners[name][0].submit(timed_step, number).result()
+    print_table(
+        ["Trainer", "Steps", "Seconds", "Held-out loss"],
+        (
+            [name, steps, f"{seconds[name]:.0f}", f"{process.submit(held_out_loss).result():.3f}"]
+            for name, (process, steps) in runners.items()
+        ),
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", type=Path, help="built as far as encode, as by end_to_end.py")
+    parser.add_argument("--race", action="store_true", help="the time to a loss, not a step's")
+    arguments = parser.parse_args()
+    (race if arguments.race else compare_steps)(arguments.run)

@@ -1,0 +1,29 @@
+import pytest
+import torch
+from torch.nn import functional as F
+
+from smokyquartz.model import loss
+
+
+@pytest.mark.parametrize("as_compiled", [False, True])
+def test_the_sliced_loss_is_cross_entropy_on_the_targets_that_count(monkeypatch, as_compiled):
+    monkeypatch.setitem(loss._LOGITS_AT_ONCE, "cpu", 1)
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: as_compiled)
+    torch.manual_seed(0)
+    states, weight = (torch.randn(rows, 8, requires_grad=True) for rows in (700, 50))
+    targets = torch.randint(-20, 50, (700,)).clamp(min=-1)
+    expected = F.cross_entropy(states @ weight.T, targets, reduction="none", ignore_index=-1)
+    torch.testing.assert_close(loss.token_losses(states, weight, targets), expected)
+    ours = loss.summed_loss(states, weight, targets) / 700
+    torch.testing.assert_close(ours, expected.mean())
+    gradients = (torch.autograd.grad(value, [states, weight]) for value in (ours, expected.mean()))
+    torch.testing.assert_close(*gradients)
+
+
+def test_bf16_keeps_the_gradient_of_a_sure_token_and_the_loss_of_an_unlikely_one():
+    logits = torch.tensor([[10.0, 0, 0], [60, 0, 0], [200, 0, 0]], dtype=torch.bfloat16)
+    losses, gradient = loss.cross_entropy(logits, torch.tensor([0, 1, 1]))
+    assert gradient[0, 0].item() == pytest.approx(-2 / (2 + torch.e**10), rel=0.01)
+    assert losses[1].item() == pytest.approx(60, abs=0.01)
+    assert 80 < losses[2] < 200
+    assert gradient[2].tolist() == [1, -1, 0]

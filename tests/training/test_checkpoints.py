@@ -107,6 +107,7 @@ def test_each_kept_checkpoint_exports_as_a_llama_folder(built_run, tmp_path):
         out = export(built_run, tmp_path / str(step), step=step, progress=False).folder
         heads.append(AutoModelForCausalLM.from_pretrained(out).lm_head.weight)
         assert len((out / "metrics.jsonl").read_text().splitlines()) == step
+        assert (out / "README.md").exists()
     assert not torch.equal(heads[0], heads[1])
     final = load_file(built_run / "models/base/model.safetensors")["lm_head.weight"]
     assert torch.equal(heads[2], final)

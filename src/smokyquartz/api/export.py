@@ -15,6 +15,7 @@ import orjson
 from smokyquartz.corpus import CorpusShard, corpus_shards, only
 from smokyquartz.errors import QuartzError, suggestion
 from smokyquartz.progress import shown, track
+from smokyquartz.reporting.cards import add_cards
 from smokyquartz.schema import CORPUS, TRAIN, VALIDATION
 from smokyquartz.store.run import Run
 from smokyquartz.tokens.megatron import write_megatron
@@ -106,6 +107,7 @@ def _write_model(run: Run, phase: str | None, step: int | None, out: Path) -> tu
     plan, checkpoint = found[-1]
     write_llama_folder(course, plan, checkpoint.folder, out)
     shutil.copyfile(checkpoint.folder / METRICS_FILE, out / METRICS_FILE)
+    add_cards(run, plan.name, checkpoint.facts["step"], out)
     return plan.name, checkpoint.facts["step"]
 
 

@@ -6,19 +6,11 @@ import torch
 from safetensors import SafetensorError
 
 from smokyquartz.errors import QuartzError
-from smokyquartz.locate import (
-    MODEL_CONFIG_FILE,
-    WEIGHTS_FILE,
-    find_model,
-    model_config,
-    weight_files,
-)
+from smokyquartz.locate import MODEL_CONFIG_FILE, WEIGHTS_FILE, model_config, weight_files
 from smokyquartz.model.llama import Llama
-from smokyquartz.model.shape import Shape, from_config, save_config
+from smokyquartz.model.shape import Shape, from_config
 from smokyquartz.model.tensors import StoredTensors, save_tensors
 from smokyquartz.store.files import write_json
-
-__all__ = ["find_model", "save_config"]
 
 _SHARD_BYTES = 5 * 10**9
 
@@ -82,11 +74,6 @@ def copy_weights(source: Path, shape: Shape, folder: Path) -> None:
     if shards[1:]:
         index = {"metadata": {"total_size": 4 * shape.parameters}, "weight_map": files}
         write_json(folder / f"{WEIGHTS_FILE}.index.json", index)
-
-
-def save_weights(model: Llama, folder: Path) -> None:
-    named = {folder_name(name): weight for name, weight in model.state_dict().items()}
-    save_tensors(named, folder / WEIGHTS_FILE)
 
 
 def _sizes(shape: Shape) -> dict[str, torch.Size]:

@@ -35,7 +35,7 @@ LAYOUTS = {
     "pipeline x FSDP2": ("plain", {"pipeline": 2}),
     "pipeline x FSDP2, gathering often": ("chat", {"pipeline": 2, "resident": False}),
     "pipeline x sequence": ("chat", {"pipeline": 2, "sequence": 2, "recompute": True}),
-    "hybrid x sequence": ("chat", {"replicas": 2, "sequence": 2, "micro_batch": 2}),
+    "hybrid x sequence": ("chat", {"replicas": 2, "sequence": 2, "resident": False}),
 }
 
 

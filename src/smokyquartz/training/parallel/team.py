@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import HashStore, Store  # where their types are
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from smokyquartz.model.device import in_working_precision, mixed_precision
+from smokyquartz.model.device import mixed_precision
 from smokyquartz.training.parallel.layout import Layout
 
 _PATIENCE = timedelta(minutes=30)  # for a device that is still compiling, loading or saving
@@ -31,7 +31,7 @@ class Team:
     ) -> None:
         self.device, self.layout, self.rank = device, layout or Layout(), rank
         with mixed_precision(device):
-            self.dtype = in_working_precision(torch.empty(0, device=device)).dtype
+            self.dtype = torch.bfloat16 if torch.is_autocast_enabled(device.type) else torch.float32
         self.board = board or HashStore()  # for notes that need no device
         self.stage, place = divmod(rank, self.layout.stage_devices)
         self.lane, self.seat = divmod(place, self.layout.sequence)

@@ -1,0 +1,134 @@
+"""Layouts against one process, the pause that a checkpoint causes, and the memory estimate.
+
+Usage: python benchmarks/scaling.py DATA SCRATCH [layouts] [checkpoint] [memory]
+"""
+
+import json
+import os
+import resource
+import shutil
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+import numpy as np
+import torch
+from measure import print_table
+
+from smokyquartz import build
+from smokyquartz.model.device import keep_freed_memory
+from smokyquartz.model.shape import Shape, shape_of
+from smokyquartz.recipe.training import ModelSettings
+from smokyquartz.store.run import Run
+from smokyquartz.tokens.shards import Packed
+from smokyquartz.training.checkpoints import Checkpoints
+from smokyquartz.training.course import open_course
+from smokyquartz.training.optimizer import new_optimizer
+from smokyquartz.training.parallel.layout import Layout, memory_per_device
+from smokyquartz.training.parallel.sharding import meta_stage, place
+from smokyquartz.training.parallel.team import Team
+from smokyquartz.training.state import fill_weights, snapshot
+from smokyquartz.training.step import train_step
+
+RECIPE = """
+tokenizer = { english = 1000, chinese = 2000, code = 0 }
+model = { layers = 4, hidden = 128, heads = 4 }
+validation.share = 0.002
+phases = [{ context = 256, batch_tokens = 2048, steps = 10, optimizer = "adamw" }]
+"""
+LAYOUTS = {
+    "FSDP2": {"devices": 2},
+    "Pipeline": {"devices": 2, "pipeline": 2},
+    "Sequence": {"devices": 2, "sequence": 2},
+    "Pipeline x FSDP2": {"devices": 4, "pipeline": 2},
+}
+
+
+def layouts(scratch: Path) -> None:
+    def losses(options: dict[str, int]) -> np.ndarray:
+        run = scratch / "trained"
+        shutil.rmtree(run, ignore_errors=True)
+        shutil.copytree(scratch / "encoded", run)
+        build(scratch / "recipe.toml", run, until="train", progress=False, **options)
+        with (run / "models/base/metrics.jsonl").open() as lines:
+            return np.array([json.loads(line)["loss"] for line in lines])
+
+    columns = []
+    for fp32 in ("1", "0"):
+        os.environ["QUARTZ_FP32"] = fp32
+        alone = losses({})
+        columns.append([f"{abs(losses(each) - alone).max():.0e}" for each in LAYOUTS.values()])
+    header = ["Largest difference in loss, 10 steps", "fp32", "bf16"]
+    print_table(header, zip(LAYOUTS, *columns, strict=True))
+
+
+def after_a_step(shape: Shape, team: Team) -> tuple:
+    keep_freed_memory()
+    place(model := meta_stage(shape, 0, 1), team)
+    fill_weights(model, None, 1, team)
+    optimizer, rows = new_optimizer(model, "adamw"), team.layout.micro_batch or 1
+    batch = Packed(*np.ones((2, rows * shape.context), np.int64), [shape.context] * rows)
+    for _ in range(2):
+        train_step(model, optimizer, [batch], 1e-4, team)
+    return model, optimizer
+
+
+def checkpoint(scratch: Path) -> None:
+    shape = shape_of(ModelSettings(layers=12, hidden=768), 16_000, 8, 1e4)
+    run, team = Run(scratch / "encoded"), Team(torch.device("cpu"))
+    course, state = open_course(run), after_a_step(shape, team)
+    rows = []
+    with run.locked(), ThreadPoolExecutor(1) as waiter:
+        for step in (1, 2, 3):
+            checkpoints = Checkpoints(run.store, course, course.schedule.plans[0], team)
+            started = time.monotonic()
+            checkpoints.save(*state, [{}] * step)
+            ticks = [time.monotonic()]
+            written = waiter.submit(checkpoints.__exit__, None)
+            while not written.done():  # as a loop does that feeds a GPU, and needs Python's lock
+                time.sleep(0.001)
+                ticks.append(time.monotonic())
+            rows.append([ticks[0] - started, np.diff(ticks).max(), ticks[-1] - started])
+    shutil.rmtree(run.store.root / "phases")
+    header = ["Checkpoint", "Training waits, s", "Longest pause after that, s", "Whole save, s"]
+    size = f"{12 * shape.parameters / 1e9:.1f} GB"
+    print_table(header, [[size, *(f"{seconds:.2f}" for seconds in np.median(rows, 0))]])
+
+
+def peak_bytes(shape: Shape, layout: Layout) -> int:
+    team = Team(torch.device("cpu"), layout)
+    snapshot(*after_a_step(shape, team), team)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def memory(_: Path) -> None:
+    shape, rows = shape_of(ModelSettings(layers=12, hidden=512), 16_000, 1024, 1e4), []
+    for layout in (
+        Layout(micro_batch=1),
+        Layout(micro_batch=4),
+        Layout(micro_batch=4, recompute=True),
+    ):
+        with ProcessPoolExecutor(1, get_context("spawn")) as process:
+            sizes = (
+                memory_per_device(shape, layout, "cpu"),
+                process.submit(peak_bytes, shape, layout).result(),
+            )
+        rows.append([f"`{layout}`", *(f"{size / 1e9:.1f}" for size in sizes)])
+    print_table(["12 x 512, context 1,024", "Estimate, GB", "Peak, GB"], rows)
+
+
+def main(data: Path, scratch: Path, parts: list[str]) -> None:
+    scratch.mkdir(exist_ok=True)
+    files = {name: data.absolute() / f"corpus/{name}.jsonl.zst" for name in ("en_web", "zh_web")}
+    sources = [f'sources.{name}.path = "{file}"' for name, file in files.items()]
+    (scratch / "recipe.toml").write_text("\n".join(sources) + RECIPE)
+    build(scratch / "recipe.toml", scratch / "encoded", until="encode", progress=False)
+    for part in (layouts, checkpoint, memory):
+        if not parts or part.__name__ in parts:
+            part(scratch)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:])

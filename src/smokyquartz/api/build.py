@@ -6,7 +6,7 @@ from os import PathLike
 from pathlib import Path
 
 from smokyquartz.errors import QuartzError
-from smokyquartz.pipeline import StageReport, run_stages, stages_until
+from smokyquartz.pipeline import StageReport, run_stages
 from smokyquartz.progress import shown
 from smokyquartz.recipe import Recipe, load_recipe
 from smokyquartz.store.run import Run
@@ -57,8 +57,6 @@ def build(
             )
         count, nodes = (job.devices, job.nodes) if job else (1 if devices is None else devices, 1)
         layout = Layout(count, pipeline, sequence, replicas, micro_batch, recompute, nodes=nodes)
-        if nodes > 1 and "train" in stages_until(until):
-            until = "train"  # all nodes but one would wait for the stages after it
         recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
         stages = run_stages(recipe, Run(Path(out)), until, retrain, workers, cluster, layout)
     return Build(Path(out), stages)

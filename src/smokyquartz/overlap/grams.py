@@ -18,7 +18,8 @@ def units_of(texts: Sequence[str]) -> Units:
 
 def steps(counts: Offsets) -> Offsets:
     """`range(count)` for each count, end to end."""
-    return np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+    starts: Offsets = np.repeat(counts.cumsum() - counts, counts)
+    return np.arange(len(starts), dtype=np.int64) - starts
 
 
 @inline

@@ -49,7 +49,7 @@ set = { quality.good = "good/*", "sources.*.rules.top_share" = 0.5 }
 """
 # The only English news in DATA: the main text of these pages, which no variant then gets.
 NEWS_PAGES = "scrapinghub/article-extraction-benchmark"
-SET_BYTES = 400_000
+SET_BYTES = 200_000
 
 
 def write(file: Path, texts: list[str]) -> None:

@@ -11,11 +11,12 @@ from smokyquartz.ablation.results import Ablation, compare, plot
 from smokyquartz.ablation.trials import FOLDER, run_trials
 from smokyquartz.ablation.variants import BASE, name_variants, read_variants, vary_recipe
 from smokyquartz.ablation.yardstick import Yardstick
-from smokyquartz.api.inputs import as_paths, sources_of
+from smokyquartz.api.inputs import name_of
 from smokyquartz.errors import QuartzError
 from smokyquartz.evaluation.stage import check_evaluation
 from smokyquartz.progress import shown
-from smokyquartz.recipe import Recipe, Source, load_recipe, parse_recipe
+from smokyquartz.recipe import Recipe, Source, load_recipe
+from smokyquartz.sources.files import distinct_names
 from smokyquartz.sources.remote import is_url
 from smokyquartz.store.files import write_json
 from smokyquartz.store.run import Run
@@ -76,7 +77,5 @@ def _sets(held_out: Paths) -> dict[str, Source]:
     """By name, and with whole paths: the recipe's own are relative to another folder."""
     paths = [held_out] if isinstance(held_out, str | PathLike) else held_out
     places = [p if is_url(fspath(p)) else Path(p).expanduser().absolute() for p in paths]
-    if not places:
-        return {}
-    with sources_of(as_paths(places), None, {}, apart=True) as sources:
-        return parse_recipe({"sources": sources}, Path.cwd(), "--held-out").sources
+    names = distinct_names([name_of(fspath(place)) for place in places], "-")
+    return {name: Source(path=fspath(place)) for name, place in zip(names, places, strict=True)}

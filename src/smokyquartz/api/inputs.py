@@ -108,6 +108,12 @@ def recipe_of(
     return parse_recipe({"sources": sources, **tables}, Path.cwd(), "the settings")
 
 
+def name_of(path: str) -> tuple[str, str]:
+    """A folder, and the name in it that a source of this one path has."""
+    ((folder, name, _),) = _group([path], apart=True)
+    return folder, _as_name(name)
+
+
 def _as_name(text: str) -> str:
     usable = "".join(c if c.isprintable() and c not in "/\\" else "_" for c in text)
     return usable if usable.strip(". ") else "data"

@@ -22,7 +22,8 @@ from smokyquartz.tokenizer.stage import tokenizer_file
 from smokyquartz.tokens.shards import STREAM_LENGTHS, TokenWriter, token_type
 from smokyquartz.workers import report_share
 
-VERSION = 1
+VERSION = 2
+SIZES_FILE = "token_sizes.npy"  # places tokens in their text with no tokenizer loaded
 _MOST_LOST = 0.02  # of the bytes, to unknown tokens and to folded whitespace
 
 # A stored file's path holds its key, so the path alone says which tokenizer it is.
@@ -35,7 +36,7 @@ def encode_stage(corpus: Entry, tokenizer: Entry) -> Stage:
     return Stage(spec, partial(_encode, corpus, tokenizer))
 
 
-def _encode(corpus: Entry, tokenizer: Entry, workshop: Workshop, _: Path) -> Output:
+def _encode(corpus: Entry, tokenizer: Entry, workshop: Workshop, out: Path) -> Output:
     digest = tokenizer.digest()
     jobs = [
         Job(
@@ -51,6 +52,7 @@ def _encode(corpus: Entry, tokenizer: Entry, workshop: Workshop, _: Path) -> Out
         for shard in corpus_shards(corpus)
     ]
     parts = workshop.make_parts(partial(encode_shard, tokenizer_file(tokenizer)), jobs, "encode")
+    np.save(out / SIZES_FILE, _load_tokenizer(tokenizer_file(tokenizer)).token_sizes)
     sources = {
         name: _add_up([part.facts for part in parts if part.facts["source"] == name])
         for name in corpus.facts["sources"]

@@ -17,10 +17,12 @@ def describe_model(course: Course, plan: PhasePlan, folder: Path) -> None:
     """Write the tokenizer, any chat template and the configs into `folder`, made if missing."""
     tokenizer = Tokenizer(tokenizer_file(course.tokenizer))
     shutil.copytree(tokenizer.file.parent, folder, dirs_exist_ok=True)
-    ends = [tokenizer.end]
+    config, ends = tokenizer.config.copy(), [tokenizer.end]
+    config.pop("chat_template", None)  # a borrowed tokenizer's says nothing of this model
     if plan.chat or (course.training.model.start and own_template(tokenizer)):
         template = ChatTemplate(tokenizer)
-        write_config(tokenizer.config | {"chat_template": template.text}, folder)
+        config["chat_template"] = template.text
         ends = list(dict.fromkeys([template.end, *ends]))
+    write_config(config, folder)
     shape = replace(course.shape(plan), context=plan.usable_context)
     save_config(shape, tokenizer.begin, ends if ends[1:] else ends[0], folder)

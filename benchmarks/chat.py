@@ -1,0 +1,60 @@
+"""Real conversations: agreement with `apply_chat_template`, its speed, and how full rows are.
+
+python benchmarks/chat.py CONVERSATIONS RUN
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+from measure import cpu_seconds, print_table
+from transformers import AutoTokenizer
+
+import smokyquartz
+from smokyquartz.sources.conversations import Turn, turns_of
+from smokyquartz.tokenizer.chat import ChatTemplate
+from smokyquartz.tokenizer.engine import Tokenizer
+from smokyquartz.tokenizer.stage import find_tokenizer
+from smokyquartz.tokens.conversations import fitting, pack
+
+INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def beside_transformers(file: Path, talks: list[list[Turn]]) -> list[str]:
+    ours, theirs = ChatTemplate(Tokenizer(file)), AutoTokenizer.from_pretrained(file.parent)
+    messages = [[turn._asdict() for turn in talk] for talk in talks]
+    has_mask = "endgeneration" in ours.text
+    options = {"chat_template": ours.text, "return_assistant_tokens_mask": has_mask}
+    expected, lessons = theirs.apply_chat_template(messages, **options), [*map(ours.lesson, talks)]
+    same_ids = sum(ids == other for (ids, _), other in zip(lessons, expected.input_ids, strict=True))
+    masks = zip(lessons, expected.get("assistant_masks", []), strict=has_mask)
+    same_masks = sum(mask.tolist() == other for (_, mask), other in masks)
+    own = cpu_seconds(lambda: [*map(ChatTemplate(Tokenizer(file)).lesson, talks)])
+    other = cpu_seconds(lambda: theirs.apply_chat_template(messages, **options))
+    return [f"{same_ids:,}", f"{same_masks:,}" if has_mask else "it gives none", f"{other / own:.1f}"]
+
+
+def main(conversations: Path, run: Path) -> None:
+    tables = {"sources": {"talk": {"path": str(conversations)}}}
+    smokyquartz.build(smokyquartz.parse_recipe(tables, Path.cwd()), run, until="encode")
+    talks = [*map(turns_of, pq.read_table(run / "corpus")["text"].to_pylist())]
+    files = {"ChatML": find_tokenizer(str(run), run), INSTRUCT: find_tokenizer(INSTRUCT, run)}
+    print_table(
+        [f"Of {len(talks):,}", "The same ids", "The same loss mask", "Times as fast"],
+        [[name, *beside_transformers(file, talks)] for name, file in files.items()],
+    )
+
+    template, rows = ChatTemplate(Tokenizer(files["ChatML"])), []
+    lengths = np.array([len(template.lesson(talk)[0]) for talk in talks])
+    for context in (512, 2048):
+        sizes = lengths[fitting(lengths, context)] - 1
+        places = (pack(sizes, context).max() + 1) * context
+        rows.append([context, len(lengths) - len(sizes), f"{sizes.sum() / places:.1%}"])
+    print_table(["Context", "Left out", "Rows are this full"], rows)
+    million = np.resize(sizes, 10**6)
+    print(f"A million are packed in {cpu_seconds(lambda: pack(million, context)):.2f} s.")
+
+
+if __name__ == "__main__":
+    main(*(Path(argument).absolute() for argument in sys.argv[1:]))

@@ -27,12 +27,18 @@ def beside_transformers(file: Path, talks: list[list[Turn]]) -> list[str]:
     has_mask = "endgeneration" in ours.text
     options = {"chat_template": ours.text, "return_assistant_tokens_mask": has_mask}
     expected, lessons = theirs.apply_chat_template(messages, **options), [*map(ours.lesson, talks)]
-    same_ids = sum(ids == other for (ids, _), other in zip(lessons, expected.input_ids, strict=True))
+    same_ids = sum(
+        ids == other for (ids, _), other in zip(lessons, expected.input_ids, strict=True)
+    )
     masks = zip(lessons, expected.get("assistant_masks", []), strict=has_mask)
     same_masks = sum(mask.tolist() == other for (_, mask), other in masks)
     own = cpu_seconds(lambda: [*map(ChatTemplate(Tokenizer(file)).lesson, talks)])
     other = cpu_seconds(lambda: theirs.apply_chat_template(messages, **options))
-    return [f"{same_ids:,}", f"{same_masks:,}" if has_mask else "it gives none", f"{other / own:.1f}"]
+    return [
+        f"{same_ids:,}",
+        f"{same_masks:,}" if has_mask else "it gives none",
+        f"{other / own:.1f}",
+    ]
 
 
 def main(conversations: Path, run: Path) -> None:

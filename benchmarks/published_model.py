@@ -68,8 +68,8 @@ def main(data: Path, run: Path) -> None:
         "sources": {"zh": {"path": "corpus/zh_wiki.jsonl.zst", "kind": "wiki"}},
         "validation": {"max_documents": 8},
         "model": {"start": BASE},
-        "phases": [{"context": CONTEXT, "batch_tokens": 4 * CONTEXT, "steps": 20}],
-        "monitoring": dict.fromkeys(["checkpoint_steps", "keep_steps", "validation_steps"], 20),
+        "phases": [{"context": CONTEXT, "batch_tokens": 2 * CONTEXT, "steps": 16}],
+        "monitoring": dict.fromkeys(["checkpoint_steps", "keep_steps", "validation_steps"], 16),
     }
     smokyquartz.build(smokyquartz.parse_recipe(tables, data), run, until="train")
     folders = {"before": find_model(BASE), "after": run / "models/base"}

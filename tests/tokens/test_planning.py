@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -77,6 +79,19 @@ def test_a_change_is_inherited_by_the_rest_of_its_phase_and_by_the_next():
         (5, 0.004, [{"web": 1}]),
     ]
     assert (later.learning_rate, later.mix) == (0.001, [{"web": 1}])
+
+
+def test_a_started_model_gets_a_rate_that_follows_the_batch_and_never_rises():
+    phases = [{"name": str(n), "batch_tokens": 2**n} for n in (20, 12, 18)]
+    model = replace(first_shape(Training().model, {"size": 8000}), context=512)
+
+    def rates(phases):
+        supplies = {"en": Supply([10**6, 0, 0, 0, 0])}
+        planned = plan_phases(Training(phases=phases), {"en": "en"}, supplies, model)
+        return [plan.learning_rate for plan in planned]
+
+    assert rates(phases) == pytest.approx([5e-4, 5e-4 / 8, 5e-4], rel=0.02)
+    assert rates(phases[1:]) == pytest.approx([5e-4 / 8] * 2, rel=0.02)
 
 
 def test_a_longer_wsd_phase_has_the_same_warm_up():

@@ -12,6 +12,7 @@ from smokyquartz import Batches, QuartzError, build, plan
 from smokyquartz.model.attention import within_documents
 from smokyquartz.model.folder import load_llama, load_shape
 from smokyquartz.store.run import Run
+from smokyquartz.tokens import planning
 from smokyquartz.training.course import open_course
 
 ONE_PHASE = RECIPE[: RECIPE.rindex("[[phases]]")]
@@ -60,6 +61,11 @@ def test_a_change_goes_on_from_the_checkpoint_before_it_and_is_recorded(tmp_path
     assert (
         later.tokens("base")["en"] == later.tokens("base", 12)["en"] < earlier.tokens("base")["en"]
     )
+
+
+def test_a_run_opens_as_it_was_trained_when_defaults_have_changed(built_run, monkeypatch):
+    monkeypatch.setattr(planning, "_LONG_WEIGHT", 9)
+    assert open_course(Run(built_run)).phase_keys() == Run(built_run).last_phases
 
 
 def test_a_longer_wsd_phase_keeps_the_steps_before_its_decay(tmp_path):

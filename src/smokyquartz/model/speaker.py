@@ -11,9 +11,9 @@ import torch
 
 from smokyquartz.errors import QuartzError
 from smokyquartz.locate import find_model, model_config
+from smokyquartz.model.cache import KVCache
 from smokyquartz.model.device import best_device
 from smokyquartz.model.folder import load_llama, load_shape
-from smokyquartz.model.llama import Llama
 from smokyquartz.model.sampling import Sampler, continuation
 from smokyquartz.tokenizer.engine import Tokenizer
 from smokyquartz.tokenizer.stage import find_tokenizer
@@ -44,9 +44,9 @@ class Speaker:
         self._sampler = Sampler(self.tokenizer.size, temperature, top_p, generator)
 
     @cached_property
-    def _llama(self) -> Llama:
-        """Loaded last, so that a mistake in the rest shows at once."""
-        return load_llama(self.folder, self.shape, best_device())
+    def _cache(self) -> KVCache:
+        """With the weights, which are loaded last, so that a mistake in the rest shows at once."""
+        return KVCache(load_llama(self.folder, self.shape, best_device()))
 
     def speak(
         self, prompt: Sequence[int], on_text: Callable[[str], object], ends: Collection[int] = ()
@@ -63,7 +63,8 @@ class Speaker:
         decoder = codecs.getincrementaldecoder("utf-8")("ignore")
         tokens: list[int] = []
         text = ""
-        for token in continuation(self._llama, prompt, min(self.max_tokens, room), self._sampler):
+        count, cache = min(self.max_tokens, room), self._cache
+        for token in continuation(cache.model, prompt, count, self._sampler, cache):
             if token in self._ends or token in ends:
                 return Speech(text, tokens, "end")
             tokens.append(token)

@@ -46,7 +46,8 @@ def find_tokenizer(name: str, folder: Path) -> Path:
 def tokenizer_stage(recipe: Recipe, corpus: Entry, memo: Memo) -> Stage:
     if recipe.model.start:
         folder, file = _starting_model(recipe)
-        start = {"config": model_config(folder), "weights": weights_digest(folder, memo)}
+        start: Json = {"config": model_config(folder), "weights": weights_digest(folder, memo)}
+        memo.note_place(start["weights"], weight_files(folder)[0])
         spec = Spec("tokenizer", VERSION, {}, {"model.start": digest_json([_digest(file), start])})
         return Stage(spec, partial(_adopt, file, {"start": start}))
     if recipe.tokenizer.path is not None:

@@ -1,5 +1,6 @@
 """Fill in what a recipe's phases leave out, mostly from the phase before."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -12,6 +13,7 @@ from smokyquartz.tokens.phases import Leg, PhasePlan
 
 _SCHEDULE: RateSchedule = "cosine"
 _ADAMW_WARMUP = 100  # steps, without which a short run ends clearly worse
+_LARGE_BATCH = 2**18  # tokens
 _LONG_WEIGHT = 4.0
 _DECAY_SHARE = 0.5
 
@@ -55,10 +57,7 @@ def plan_phases(
         optimizer = _last("optimizer", training.phases[: number + 1]) or usual_optimizer
         schedule = _last("schedule", training.phases[: number + 1]) or _SCHEDULE
 
-        # A trained model is being adapted, and should not be shaken as hard.
-        rate = peak_rate(optimizer, model.hidden) / (4 if plans or model.context else 1)
-        if plans and not model.context and plans[0].optimizer == optimizer:
-            rate = plans[0].legs[-1].learning_rate / 4
+        rate = _usual_rate(optimizer, batch_tokens, model, plans[0] if plans else None)
         legs = []
         for step, values in [(1, phase), *((change.step, change) for change in phase.changes)]:
             said.append(values)
@@ -110,6 +109,19 @@ def _less_later_chat(
         for source, group in groups.items()
         if not (named & {source, group} and len(supplies[source].conversations))
     } or dict(groups)
+
+
+def _usual_rate(
+    optimizer: Optimizer, batch_tokens: int, model: Model, first: PhasePlan | None
+) -> float:
+    """A trained model is being adapted, and should not be shaken as hard as a new one."""
+    rate = peak_rate(optimizer, model.hidden)
+    earlier = first.legs[-1].learning_rate if first and first.optimizer == optimizer else None
+    if not model.context:
+        return (earlier or rate) / 4 if first else rate
+    # It settled under large batches, and the noise of small ones would undo that.
+    quieter = min(math.sqrt(batch_tokens / _LARGE_BATCH), 1)
+    return min(float(f"{rate / 4 * quieter:.1e}"), earlier or rate)
 
 
 def _usual_tokens(

@@ -17,7 +17,7 @@ from smokyquartz.store.run import Run
 from smokyquartz.store.spec import Spec
 from smokyquartz.tokens.conversations import fitting
 from smokyquartz.tokens.mixing import Supply, supply_of
-from smokyquartz.tokens.phases import PhasePlan
+from smokyquartz.tokens.phases import Leg, PhasePlan
 from smokyquartz.tokens.planning import plan_phases
 from smokyquartz.tokens.schedule import Schedule
 from smokyquartz.tokens.shards import token_shards
@@ -91,7 +91,8 @@ class Course:
     def outline(self) -> Json:
         """With its stages, all that it takes to make it again with no recipe at hand."""
         training = self.training.model_dump(include=set(Training.model_fields), exclude_unset=True)
-        return {"training": training, "groups": dict(self.groups)}
+        plans = [asdict(plan) for plan in self.schedule.plans]  # defaults may change later
+        return {"training": training, "groups": dict(self.groups), "plans": plans}
 
     def _shared_settings(self) -> Json:
         model = asdict(self.shape(self.schedule.plans[0]))
@@ -148,11 +149,20 @@ def open_course(run: Run, training: int | None = None) -> Course:
     if training is None:
         encoded, tokenizer = run.entry("encode"), run.entry("tokenizer")
         outline = {name: run.note(name) for name in ("training", "groups")}
+        last: Json = [{"stages": {}}, *run.note("trainings")][-1]
+        if last | outline == last and last["stages"]["encode"] == encoded.spec.to_json():
+            outline = last
     else:
         outline = run.note("trainings")[training]
         tokenizer, encoded = (_stored(run, outline["stages"][s]) for s in ("tokenizer", "encode"))
-    settings = Training.model_validate(outline["training"])
-    return plan_course(settings, outline["groups"], tokenizer, encoded)
+    settings, groups = Training.model_validate(outline["training"]), outline["groups"]
+    if "plans" not in outline:  # which are settled when training starts
+        return plan_course(settings, groups, tokenizer, encoded)
+    plans = [
+        PhasePlan(**p | {"changes": [Leg(**c) for c in p["changes"]]}) for p in outline["plans"]
+    ]
+    schedule = Schedule(settings.seed, plans, token_shards(encoded, TRAIN))
+    return Course(settings, groups, tokenizer, encoded, schedule)
 
 
 def _stored(run: Run, spec: Json) -> Entry:

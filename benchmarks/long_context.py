@@ -1,11 +1,10 @@
 """The paper's claim for a raised RoPE base: train at L, extend at 4L, measure the loss up to 16L.
 
-python benchmarks/long_context.py CORPUS RUN OUT [--tiny]
+python benchmarks/long_context.py CORPUS RUN OUT [--small]
 
-The books in the folder CORPUS are too few to teach a model to use its context, so the first phase
-adds the other prose there. Each extension trains on the books alone, and the loss is measured on
-books that are held out whole.
-OUT gets long-context.svg and long-context.md. `--tiny` only shows that the script runs.
+Each extension trains on the books in the folder CORPUS, and the loss is measured on books that are
+held out whole. They are too few for the larger model, whose first phase adds the other prose there.
+That takes a GPU; `--small` takes a CPU some minutes. OUT gets long-context.svg and long-context.md.
 """
 
 import sys
@@ -27,15 +26,13 @@ from smokyquartz.model.loss import token_losses
 from smokyquartz.store.run import Run
 from smokyquartz.tokens.shards import token_shards
 
-TINY = "--tiny" in sys.argv
-L, STEPS, BATCH, WINDOWS = (32, 20, 1024, 8) if TINY else (512, 2000, 16_384, 400)
-MODEL = {"layers": 1, "hidden": 64} if TINY else {"layers": 6, "hidden": 384}
 BOOKS = ["en_books", "zh_books"]
-PROSE = (
-    ["en_wiki"]
-    if TINY
-    else ["en_web", "en_wiki", "en_qa", "zh_web", "zh_wiki", "zh_baike", "zh_news", "zh_qa"]
-)
+if "--small" in sys.argv:
+    L, STEPS, BATCH, WINDOWS, LAYERS, HIDDEN, VOCABULARY = 128, 800, 4096, 120, 2, 128, 2000
+    PROSE = []
+else:
+    L, STEPS, BATCH, WINDOWS, LAYERS, HIDDEN, VOCABULARY = 512, 2000, 16_384, 400, 6, 384, 4000
+    PROSE = ["en_web", "en_wiki", "en_qa", "zh_web", "zh_wiki", "zh_baike", "zh_news", "zh_qa"]
 EXTENSIONS = {
     "no extension": None,
     "trained at 4L, RoPE unchanged": {},
@@ -46,7 +43,7 @@ EXTENSIONS = {
 
 def recipe(corpus: Path, extension: dict[str, int] | None) -> smokyquartz.Recipe:
     base = {"name": "base", "context": L, "batch_tokens": BATCH, "steps": STEPS}
-    phases = [base | {"mix": {"books": 1, "prose": 3}}]
+    phases = [base | {"mix": {"books": 1, "prose": 3} if PROSE else {"books": 1}}]
     if extension is not None:
         long = {"name": "long", "context": 4 * L, "steps": STEPS // 16, "mix": {"books": 1}}
         phases.append(long | extension)
@@ -55,8 +52,8 @@ def recipe(corpus: Path, extension: dict[str, int] | None) -> smokyquartz.Recipe
     tables = {
         "sources": {name: keys | {"path": f"{name}.jsonl.zst"} for name, keys in sources.items()},
         "validation": {"share": 0.2, "max_documents": 3},
-        "tokenizer": {"english": 4000, "chinese": 4000, "code": 0},
-        "model": MODEL | {"tie_embeddings": True},
+        "tokenizer": {"english": VOCABULARY, "chinese": VOCABULARY, "code": 0},
+        "model": {"layers": LAYERS, "hidden": HIDDEN, "tie_embeddings": True},
         "phases": phases,
         "monitoring": dict.fromkeys(["checkpoint_steps", "keep_steps", "validation_steps"], STEPS),
     }

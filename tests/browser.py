@@ -28,9 +28,10 @@ PERSONAL = "ann.lee@quartzmail.cn"
 @contextmanager
 def open_page(home, **options):
     """It fails the test if it asks for anything outside `home`, or breaks the page's own policy."""
-    program = os.environ.get("QUARTZ_TEST_BROWSER") or next(filter(shutil.which, _NAMES), None)
+    found = map(shutil.which, _NAMES)
+    program = os.environ.get("QUARTZ_TEST_BROWSER") or next(filter(None, found), None)
     if not program:
-        pytest.skip("Chromium is not on the path; QUARTZ_TEST_BROWSER names another browser")
+        pytest.skip("Chromium is not on the path; QUARTZ_TEST_BROWSER gives another's path")
     faults = []
 
     def guard(route):
@@ -41,7 +42,7 @@ def open_page(home, **options):
             route.abort()
 
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which(program), args=_OFFLINE)
+        browser = playwright.chromium.launch(executable_path=program, args=_OFFLINE)
         page = browser.new_page(**options)
         page.set_default_timeout(120_000)
         page.route("**/*", guard)

@@ -2,15 +2,15 @@
 
 import json
 import re
-from itertools import groupby
+from itertools import groupby, islice
 from typing import NamedTuple
 
 from pydantic import NonNegativeInt
 
 from smokyquartz.errors import QuartzError, suggestion
 from smokyquartz.explorer.site import Site
-from smokyquartz.reporting.cleaning import condition, sources_by_loss
-from smokyquartz.reporting.removals import documents_in, read_removals
+from smokyquartz.reporting.cleaning import MOST_RULES, condition
+from smokyquartz.reporting.removals import read_removals, removed_by_rule
 
 _WINDOW, _LEAD = 20_000, 600  # characters of a long text: on one page, and before a passage
 _PAGE = 24  # removed records
@@ -64,21 +64,22 @@ def removed_page(
     site: Site, rule: str | None = None, source: str | None = None, start: NonNegativeInt = 0
 ) -> str:
     """With no rule, the one that removed most."""
-    if not site.places:
+    if not (removed := removed_by_rule(site.outputs)):
         return site.page("removed.html", rules={})
-    rule = next(iter(site.places)) if rule is None else rule
-    if rule not in site.places:
-        raise QuartzError(f"Nothing was removed by '{rule}'. {suggestion(rule, site.places)}")
-    places = [place for place in site.places[rule] if source in (None, place.source)]
+    rule = next(iter(removed)) if rule is None else rule
+    if rule not in removed:
+        raise QuartzError(f"Nothing was removed by '{rule}'. {suggestion(rule, removed)}")
+    counts = removed[rule].by_source
+    sources = [name for name in removed[rule].sources if source in (None, name)]
     return site.page(
         "removed.html",
-        rules={name: documents_in(own) for name, own in site.places.items()},
+        rules={name: own.by_source.total() for name, own in islice(removed.items(), MOST_RULES)},
         rule=rule,
-        condition=condition(site.outputs, rule, places),
-        sources=sources_by_loss(site.places[rule]),
+        condition=condition(site.outputs, rule, sources),
+        sources=dict(counts.most_common()),
         source=source,
         start=start,
         size=_PAGE,
-        total=documents_in(places),
-        removals=read_removals(places, rule, start, _PAGE),
+        total=sum(counts[name] for name in sources),
+        removals=read_removals(site.outputs, rule, sources, start, _PAGE),
     )

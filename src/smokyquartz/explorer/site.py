@@ -11,7 +11,6 @@ from smokyquartz.lineage.trail import Trail
 from smokyquartz.pages.render import render
 from smokyquartz.reporting.curves import Metrics, load_metrics
 from smokyquartz.reporting.outputs import open_outputs
-from smokyquartz.reporting.removals import Place, places_by_rule
 from smokyquartz.store.memo import stamp
 from smokyquartz.store.run import Run
 from smokyquartz.tokens.phases import PhasePlan
@@ -55,10 +54,6 @@ class Site:
         """Whether a build has changed the run, or `with_steps`, has trained another step."""
         built, trained = self._stamps()
         return built != self._built or (with_steps and trained != self._trained)
-
-    @cached_property
-    def places(self) -> dict[str, list[Place]]:
-        return places_by_rule(self.outputs)
 
     @cached_property
     def started(self) -> list[PhasePlan]:

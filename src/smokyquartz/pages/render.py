@@ -24,12 +24,17 @@ def render(package: str, template: str, /, **values: object) -> str:
     return _environment(package).get_template(template).render(values)
 
 
+def _shown(value: object) -> object:
+    """`Markup` is a kind of `str` too, and is left as it is."""
+    return printable(value.replace("\r\n", "\n")) if type(value) is str else value
+
+
 @cache
 def _environment(package: str) -> Environment:
     environment = Environment(
         loader=ChoiceLoader([PackageLoader(package), PackageLoader(__package__)]),
         autoescape=True,
-        finalize=lambda value: printable(value) if type(value) is str else value,
+        finalize=_shown,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

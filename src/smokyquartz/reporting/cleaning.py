@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import cycle, islice
 
 from smokyquartz.amounts import brief, measured, percent
 from smokyquartz.charts import bar_chart
@@ -11,22 +11,34 @@ from smokyquartz.cleaning.policy import Rule
 from smokyquartz.reporting.blocks import Block, Figure, Quote, Quotes, Table
 from smokyquartz.reporting.corpus import folded, size, with_few_parts
 from smokyquartz.reporting.outputs import Outputs
-from smokyquartz.reporting.removals import Place, documents_in, places_by_rule, read_removals
+from smokyquartz.reporting.removals import Removed, read_removals, removed_by_rule
 
 _EXAMPLES = 3  # for each rule, from as many sources as there are
 _LEAST_BARS = 6
-_MOST_RULES = 100  # a user's function can give a new reason for every record
-_COPIES = {"same_url": "Same URLs", "exact_copy": "Exact copies", "near_copy": "Near copies"}
+MOST_RULES = 100  # a user's function can give a new reason for every record
+_STEPS = {
+    "same_url": "Same URLs",
+    "exact_copy": "Exact copies",
+    "near_copy": "Near copies",
+    "benchmark_item": "Benchmarks",
+}
+_NO_THRESHOLD = {
+    "unreadable": "what could not be parsed",
+    "same_url": "a page that another source has",
+    "exact_copy": "a copy of a kept document",
+    "near_copy": "nearly a copy of a kept document",
+    "benchmark_item": "what holds an item of a benchmark",
+}
 
 
 def cleaning_blocks(outputs: Outputs) -> Iterator[Block]:
-    steps, places = _sizes_by_step(outputs), places_by_rule(outputs)
+    steps, removed = _sizes_by_step(outputs), removed_by_rule(outputs)
     left = with_few_parts({step: outputs.by_group(sizes) for step, sizes in steps.items()})
     colours = colours_of(name for parts in left.values() for name in parts)
     charts = [bar_chart(left, title="Text left after each step", written=size, colours=colours)]
-    if places:
-        commonest = islice(places.items(), max(len(steps), _LEAST_BARS))
-        gone = {r: folded(outputs.by_group(sources_by_loss(own)), colours) for r, own in commonest}
+    if removed:
+        commonest = islice(removed.items(), max(len(steps), _LEAST_BARS))
+        gone = {r: folded(outputs.by_group(own.by_source), colours) for r, own in commonest}
         charts.append(bar_chart(gone, title="Records removed", written=brief, colours=colours))
     raw, *_, last = (sum(sizes.values()) for sizes in steps.values())
     yield Figure(
@@ -35,9 +47,9 @@ def cleaning_blocks(outputs: Outputs) -> Iterator[Block]:
         charts,
     )
     yield _step_table(steps)
-    if places:
-        yield rule_table(outputs, places)
-        yield _examples(places)
+    if removed:
+        yield rule_table(outputs, removed)
+        yield _examples(outputs, removed)
     if (edits := edit_table(outputs)).rows:
         yield edits
 
@@ -53,10 +65,10 @@ def _sizes_by_step(outputs: Outputs) -> dict[str, dict[str, int]]:
         },
         "Edits": left,
     }
-    used = dict.fromkeys(rule for source in unique.values() for rule in source["removed"])
-    for rule in (_COPIES | used) if used else ():
+    used = {rule for source in unique.values() for rule in source["removed"]}
+    for rule in filter(used.__contains__, _STEPS):
         gone = {name: s["removed"].get(rule, {"bytes": 0})["bytes"] for name, s in unique.items()}
-        left = steps[_COPIES.get(rule, rule)] = {name: left[name] - gone[name] for name in left}
+        left = steps[_STEPS[rule]] = {name: left[name] - gone[name] for name in left}
     return steps
 
 
@@ -80,53 +92,40 @@ def threshold(rule: Rule) -> str:
     return f"{'above' if rule.above else 'below'} {measured(rule.limit)}{differs}"
 
 
-def condition(outputs: Outputs, name: str, places: Sequence[Place]) -> str:
-    """What the rule removed in those places. It is empty unless the rule is a threshold."""
-    sources = dict.fromkeys(place.source for place in places)
+def condition(outputs: Outputs, name: str, sources: Sequence[str]) -> str:
+    """What the rule removes from those sources. It is empty for a rule of the user's own."""
     rules = [rule for source in sources for rule in outputs.rules[source] if rule.name == name]
-    return f"{rules[0].signal} {' or '.join(dict.fromkeys(map(threshold, rules)))}" if rules else ""
+    limits = " or ".join(dict.fromkeys(map(threshold, rules)))
+    return f"{rules[0].signal} {limits}" if rules else _NO_THRESHOLD.get(name, "")
 
 
-def sources_by_loss(places: Sequence[Place]) -> dict[str, int]:
-    counts = Counter[str]()
-    for place in places:
-        counts[place.source] += place.documents
-    return dict(counts.most_common())
-
-
-def rule_table(outputs: Outputs, places: Mapping[str, Sequence[Place]]) -> Table:
-    def amounts(own: Sequence[Place]) -> list[str]:
-        return [f"{documents_in(own):,}", size(sum(place.size for place in own))]
+def rule_table(outputs: Outputs, removed: Mapping[str, Removed]) -> Table:
+    def amounts(*some: Removed) -> list[str]:
+        return [f"{sum(r.by_source.total() for r in some):,}", size(sum(r.size for r in some))]
 
     rows = [
-        [rule, condition(outputs, rule, own), next(iter(sources_by_loss(own))), *amounts(own)]
-        for rule, own in islice(places.items(), _MOST_RULES)
+        [rule, condition(outputs, rule, own.sources), own.sources[0], *amounts(own)]
+        for rule, own in islice(removed.items(), MOST_RULES)
     ]
     return Table(
         "What each rule removed. A record counts under the first rule that it fails."
-        + (f" These are the first {len(rows)} of {len(places):,}." * (len(places) > len(rows))),
+        + (f" These are the first {len(rows)} of {len(removed):,}." * (len(removed) > len(rows))),
         ["Rule", "Removes", "Mostly from"],
         ["Records", "Text"],
         rows,
-        ["All", "", "", *amounts([place for own in places.values() for place in own])],
+        ["All", "", "", *amounts(*removed.values())],
     )
 
 
-def _examples(places: Mapping[str, Sequence[Place]]) -> Quotes:
+def _examples(outputs: Outputs, removed: Mapping[str, Removed]) -> Quotes:
     groups = {}
-    for rule, own in islice(places.items(), _MOST_RULES):
-        sources = list(sources_by_loss(own))[:_EXAMPLES]
-        shown = [
-            removal
-            for number, source in enumerate(sources)
-            for removal in read_removals(
-                [place for place in own if place.source == source],
-                rule,
-                start=0,
-                count=len(range(number, _EXAMPLES, len(sources))),
-            )
+    for rule, own in islice(removed.items(), MOST_RULES):
+        wanted = Counter(islice(cycle(own.sources), _EXAMPLES))
+        groups[rule] = [
+            Quote(removal.reason, removal.id, removal.text)
+            for source, count in wanted.items()
+            for removal in read_removals(outputs, rule, [source], 0, count)
         ]
-        groups[rule] = [Quote(each.reason, each.id, each.text) for each in shown]
     return Quotes("Examples for each rule, with personal data masked.", groups)
 
 

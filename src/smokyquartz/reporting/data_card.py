@@ -16,7 +16,7 @@ from smokyquartz.reporting.provenance import (
     raw_digests,
     recipe_listing,
 )
-from smokyquartz.reporting.removals import places_by_rule
+from smokyquartz.reporting.removals import removed_by_rule
 
 _FILES_SHOWN = 50
 
@@ -89,5 +89,5 @@ def _cleaning(outputs: Outputs) -> Iterator[Part]:
             else "Copies were not removed."
         )
     )
-    tables = rule_table(outputs, places_by_rule(outputs)), edit_table(outputs)
+    tables = rule_table(outputs, removed_by_rule(outputs)), edit_table(outputs)
     yield from (table for table in tables if table.rows)

@@ -10,6 +10,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 
 from smokyquartz.cleaning.policy import Rule
+from smokyquartz.lineage.records import AUDIT_FILE
 from smokyquartz.store.entries import Entry
 from smokyquartz.store.files import Json
 from smokyquartz.store.run import Run
@@ -17,10 +18,6 @@ from smokyquartz.tokens.phases import PhasePlan
 from smokyquartz.training.course import Course, open_course
 
 _SHOWN = ("clean", "dedup", "tokenizer", "encode", "train", "evaluate")
-
-
-def audit_file(cleaned_shard: Entry) -> Path:
-    return cleaned_shard.folder / "audit/clean.parquet"
 
 
 class Outputs:
@@ -57,10 +54,13 @@ class Outputs:
         }
 
     @cached_property
-    def cleaned_shards(self) -> dict[str, list[Entry]]:
-        shards = defaultdict(list)
-        for shard in self.stages["clean"].parts_with("audit/"):
-            shards[shard.facts["source"]].append(shard)
+    def shards(self) -> dict[str, dict[str, list[Entry]]]:
+        """Of `clean` and of `dedup`, by source. Where both have any, they match one for one."""
+        shards: dict[str, dict[str, list[Entry]]] = {}
+        for stage, folder in {"clean": "audit/", "dedup": "corpus/"}.items():
+            own = shards[stage] = defaultdict(list)
+            for shard in self.stages[stage].parts_with(folder) if stage in self.stages else ():
+                own[shard.facts["source"]].append(shard)
         return shards
 
     @cached_property
@@ -68,7 +68,9 @@ class Outputs:
         """Those that each source was judged by, under all the kinds of record that it has."""
         rules = {}
         for name, source in self.facts("clean", "sources").items():
-            stored = pq.read_schema(audit_file(self.cleaned_shards[name][0])).metadata[b"rules"]
+            stored = pq.read_schema(self.shards["clean"][name][0].folder / AUDIT_FILE).metadata[
+                b"rules"
+            ]
             own = (rule for kind in source["kinds"] for rule in json.loads(stored)[kind])
             rules[name] = [*dict.fromkeys(Rule(**rule) for rule in own)]
         return rules

@@ -1,6 +1,7 @@
 """The records that each rule removed, read without a pass over the run."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -11,19 +12,24 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from smokyquartz.amounts import measured
+from smokyquartz.dedup.inputs import TEXT_FILE
 from smokyquartz.inspection.excerpts import opening
-from smokyquartz.reporting.outputs import Outputs, audit_file
+from smokyquartz.lineage.records import AUDIT_FILE
+from smokyquartz.reporting.outputs import Outputs
+from smokyquartz.store.entries import Entry
 from smokyquartz.store.files import Json
 
 
-class Place(NamedTuple):
-    """A shard in which a rule removed something."""
+class Removed(NamedTuple):
+    """All that one rule removed."""
 
-    source: str
-    documents: int
+    by_source: Counter[str]  # records
     size: int  # bytes of text
-    listed: Path  # its file of `removed/`
-    texts: Path  # a file that has those ids with their texts
+
+    @property
+    def sources(self) -> list[str]:
+        """The one that lost most comes first."""
+        return [source for source, _ in self.by_source.most_common()]
 
 
 @dataclass(frozen=True)
@@ -33,40 +39,49 @@ class Removal:
     text: str  # its opening, masked
 
 
-def places_by_rule(outputs: Outputs) -> dict[str, list[Place]]:
-    """From the counts that the shards recorded. The rule that removed most comes first."""
-    cleaned = outputs.stages["clean"].parts_with("cleaned/")
-    shards = [(shard, "removed/clean.parquet", audit_file(shard)) for shard in cleaned]
-    if corpus := outputs.stages.get("dedup"):
-        shards += [
-            (shard, "removed/dedup.parquet", origin.folder / "cleaned/part.parquet")
-            for shard, origin in zip(corpus.parts_with("removed/"), cleaned, strict=True)
-        ]
-    places: dict[str, list[Place]] = {}
-    for shard, listed, texts in shards:
-        for rule, tally in shard.facts["removed"].items():
-            figures = shard.facts["source"], tally["documents"], tally["bytes"]
-            places.setdefault(rule, []).append(Place(*figures, shard.folder / listed, texts))
-    return dict(sorted(places.items(), key=lambda item: -documents_in(item[1])))
+def removed_by_rule(outputs: Outputs) -> dict[str, Removed]:
+    """The rule that removed most comes first."""
+    records, sizes = defaultdict[str, Counter[str]](Counter), Counter[str]()
+    for stage in ("clean", "dedup"):
+        for source, facts in outputs.facts(stage, "sources").items():
+            for rule, tally in facts["removed"].items():
+                records[rule][source] += tally["documents"]
+                sizes[rule] += tally["bytes"]
+    order = sorted(records, key=lambda rule: -records[rule].total())
+    return {rule: Removed(records[rule], sizes[rule]) for rule in order}
 
 
-def documents_in(places: Sequence[Place]) -> int:
-    return sum(place.documents for place in places)
+def read_removals(
+    outputs: Outputs, rule: str, sources: Iterable[str], start: int, count: int
+) -> list[Removal]:
+    """`count` of the rule's records, from number `start` on, counting from 0 through `sources`.
 
-
-def read_removals(places: Sequence[Place], rule: str, start: int, count: int) -> list[Removal]:
-    """`count` of the rule's records, from number `start` on, counting from 0 through `places`."""
+    Each shard has recorded how many it holds, so only those with a wanted record are opened.
+    """
     found: list[Removal] = []
-    for place in places:
-        if start < place.documents and len(found) < count:
-            listed = islice(_listed(place, rule), start, start + count - len(found))
-            found += _with_texts(place, {row["id"]: _reason(row) for row in listed})
-        start = max(start - place.documents, 0)
+    for shard, listed, origin, texts in _shards(outputs, sources):
+        held = shard.facts["removed"].get(rule, {"documents": 0})["documents"]
+        if start < held:
+            rows = islice(_listed(shard.folder / listed, rule), start, start + count - len(found))
+            found += _with_texts(origin.folder / texts, {row["id"]: _reason(row) for row in rows})
+        if len(found) == count:
+            break
+        start = max(start - held, 0)
     return found
 
 
-def _listed(place: Place, rule: str) -> Iterator[Json]:
-    with pq.ParquetFile(place.listed) as file:
+def _shards(outputs: Outputs, sources: Iterable[str]) -> Iterator[tuple[Entry, str, Entry, str]]:
+    """Each with its file of `removed/`, and with the shard and file that have those texts."""
+    for source in sources:
+        cleaned = outputs.shards["clean"][source]
+        for shard in cleaned:
+            yield shard, "removed/clean.parquet", shard, AUDIT_FILE
+        for shard, origin in zip(outputs.shards["dedup"][source], cleaned, strict=False):
+            yield shard, "removed/dedup.parquet", origin, TEXT_FILE
+
+
+def _listed(listed: Path, rule: str) -> Iterator[Json]:
+    with pq.ParquetFile(listed) as file:
         for batch in file.iter_batches(4096, columns=["id", "rule", "value", "duplicate_of"]):
             yield from batch.filter(pc.equal(batch["rule"], rule)).to_pylist()
 
@@ -77,10 +92,10 @@ def _reason(row: Json) -> str:
     return f"{row['rule']}{value}{copy}"
 
 
-def _with_texts(place: Place, reasons: dict[str, str]) -> list[Removal]:
+def _with_texts(texts: Path, reasons: dict[str, str]) -> list[Removal]:
     found: list[Removal] = []
     wanted = pa.array(reasons, pa.string())
-    with pq.ParquetFile(place.texts) as file:
+    with pq.ParquetFile(texts) as file:
         for group in range(file.num_row_groups):
             if len(found) == len(reasons):
                 break

@@ -11,8 +11,9 @@ import pyarrow.parquet as pq
 from smokyquartz.amounts import measured
 from smokyquartz.charts import histogram_chart
 from smokyquartz.cleaning.policy import Rule
+from smokyquartz.lineage.records import AUDIT_FILE
 from smokyquartz.reporting.blocks import Block, Figure, Table
-from smokyquartz.reporting.outputs import Outputs, audit_file
+from smokyquartz.reporting.outputs import Outputs
 
 _SHARDS, _ROW_GROUPS = 8, 4  # of each source, and of each shard
 _MOST_SIGNALS, _BINS = 12, 32
@@ -70,8 +71,8 @@ def _samples(outputs: Outputs, signals: list[str]) -> Iterator[pa.Table]:
     for name, source in outputs.facts("clean", "sources").items():
         judged = {rule.signal for rule in outputs.rules[name]} | {*_FIRST, *_LAST}
         columns, tables = ["rule", *(signal for signal in signals if signal in judged)], []
-        for shard in _spread(outputs.cleaned_shards[name], _SHARDS):
-            with pq.ParquetFile(audit_file(shard)) as file:
+        for shard in _spread(outputs.shards["clean"][name], _SHARDS):
+            with pq.ParquetFile(shard.folder / AUDIT_FILE) as file:
                 groups = _spread(range(file.num_row_groups), _ROW_GROUPS)
                 tables.append(file.read_row_groups(groups, columns))
         if count := len(table := pa.concat_tables(tables)):

@@ -40,10 +40,9 @@ def publish_report(run: Run, outputs: Outputs) -> None:
 
 
 def _spec(name: str, outputs: Outputs) -> Spec:
-    inputs = {
-        f"the output of {stage}": digest_json([entry.spec.key, entry.digest()])
-        for stage, entry in outputs.stages.items()
-    }
+    inputs = {f"the output of {stage}": entry.spec.key for stage, entry in outputs.stages.items()}
+    if trained := outputs.stages.get("train"):  # under one key, other devices give other weights
+        inputs["the output of train"] = trained.digest()
     return Spec(name, VERSION, {}, {"the recipe": digest_json(outputs.recipe), **inputs})
 
 

@@ -27,6 +27,9 @@ good = "raw/good.jsonl"
 tasks = ["{{folder}}/raw/quiz.jsonl"]
 shots = 0
 
+[monitoring]
+checkpoint_steps = 8
+
 [validation]
 share = 0.1
 
@@ -69,7 +72,10 @@ def hostile_run(tmp_path_factory):
     write_jsonl(folder / "raw/good.jsonl", [text[::-1] for text in chinese])
     quiz = [
         {"question": text[:60], "options": ["甲", "乙"], "answer": "A", "split": split}
-        for split, texts in {"test": [chinese[5], chinese[6][::-1]], "dev": ["一", "二"]}.items()
+        for split, texts in {
+            "test": [chinese[5], "哪种石头在冬天最暖和，为什么"],
+            "dev": ["一", "二"],
+        }.items()
         for text in texts
     ]
     write_jsonl(folder / "raw/quiz.jsonl", quiz)

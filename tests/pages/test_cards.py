@@ -41,7 +41,7 @@ def test_the_data_card_has_the_recipe_the_rules_the_digests_and_the_tokens(built
 
 
 def trained_tokens(card):
-    counts = re.findall(r"^\| \w+ \| [\d,]+ \| ([\d,]+) \| [\d.]+% ", card, re.MULTILINE)
+    counts = re.findall(r"\| [\d,]+ \| ([\d,]+) \| [\d.]+% \| [\d.]+ \|", card)
     return sum(int(count.replace(",", "")) for count in counts)
 
 
@@ -68,11 +68,10 @@ def test_a_new_licence_rewrites_the_cards_and_trains_nothing(project):
     assert not (project / "run/edited").exists()
 
 
-def test_an_exported_checkpoint_has_cards_of_its_own_step(project):
-    edit(project / "recipe.toml", "[model]", "[monitoring]\ncheckpoint_steps = 10\n[model]")
-    smokyquartz.build(project / "recipe.toml", project / "new", until="train", progress=False)
-    smokyquartz.export(project / "new", project / "out", format="model", phase="base", step=20)
-    assert "after step 20 of 30" in read(project / "out", "README.md")
-    assert sha256(project / "out/model.safetensors") in read(project / "out", "README.md")
-    assert "## Scores" not in read(project / "out", "README.md")
-    assert trained_tokens(read(project / "out", "DATA_CARD.md")) == 20 * 1024
+def test_an_exported_checkpoint_has_cards_of_its_own_step(hostile_run, tmp_path):
+    smokyquartz.export(hostile_run, tmp_path, format="model", phase=NAME, step=8)
+    card = read(tmp_path, "README.md")
+    assert "after step 8 of 16" in card
+    assert sha256(tmp_path / "model.safetensors") in card
+    assert "## Scores" not in card
+    assert trained_tokens(read(tmp_path, "DATA_CARD.md")) == 8 * 4096

@@ -66,7 +66,7 @@ def test_the_tables_agree_with_the_run(page, hostile_run):
     raw = (hostile_run.parent / "raw/en.jsonl").read_text("utf-8").splitlines()
     before = sum(len(json.loads(line)["text"].encode()) for line in raw)
     after = sum(len(row["text"].encode()) for row in corpus if row["source"] == "en")
-    assert table(page, "left after each step.")["en"]["Exact copies"] == f"{after / before:.1%}"
+    assert table(page, "left after each step.")["en"]["Near copies"] == f"{after / before:.1%}"
 
     rules = table(page, "What each rule removed.")
     for rule in {row["rule"] for row in removed}:

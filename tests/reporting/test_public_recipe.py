@@ -2,7 +2,8 @@
 
 import pytest
 
-from smokyquartz.reporting.public_recipe import public_place
+from smokyquartz import parse_recipe
+from smokyquartz.reporting.public_recipe import public_place, public_recipe
 
 
 @pytest.mark.parametrize(
@@ -19,9 +20,19 @@ from smokyquartz.reporting.public_recipe import public_place
         ("s3://key:secret@bucket/part-?.json", "s3://bucket/part-?.json"),
         ("s3://ann:se::cret@bucket/a.json", "s3://bucket/a.json"),
         ("abfs://box/a.json?sv=1&sig=se/cret", "abfs://box/a.json"),
+        ("https://example.org/b/../a.json?sig=secret", "…/a.json"),
         ("zip://*.json::/home/ann/all.zip", "zip://*.json::…/all.zip"),
         ("cache::ftp://ann:secret@example.org/a.json", "cache::ftp://example.org/a.json"),
     ],
 )
 def test_a_place_loses_its_credentials_and_its_folders_outside_the_project(given, public):
     assert public_place(given) == public
+
+
+def test_every_key_of_a_recipe_is_covered(tmp_path):
+    source = {"path": ["https://ann:secret@example.org/a.json"], "block_lists": ["/home/ann/b.txt"]}
+    tables = {"sources": {"web": source}, "model": {"start": "/home/ann/llama"}}
+    assert public_recipe(parse_recipe(tables, tmp_path)) == {
+        "sources": {"web": {"path": ["https://example.org/a.json"], "block_lists": ["…/b.txt"]}},
+        "model": {"start": "…/llama"},
+    }

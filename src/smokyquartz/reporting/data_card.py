@@ -8,6 +8,7 @@ from smokyquartz.reporting.blocks import Listing, Table
 from smokyquartz.reporting.cleaning import edit_table, rule_table, threshold
 from smokyquartz.reporting.corpus import language_shares, source_table
 from smokyquartz.reporting.markdown import Part, document
+from smokyquartz.reporting.mix import padding_note
 from smokyquartz.reporting.outputs import Outputs, Trained
 from smokyquartz.reporting.provenance import (
     RAW_FILES,
@@ -58,7 +59,8 @@ def _token_table(model: Trained) -> Table:
         )
         rows.append([name, *amounts])
     return Table(
-        f"The {brief(total)} tokens that this model was trained on, over all its phases.",
+        f"The {brief(total)} tokens that this model was trained on, over all its phases."
+        + padding_note(model.plans),
         ["Source"],
         ["Tokens", "Trained on", "Share", "Epochs"],
         rows,
@@ -80,7 +82,7 @@ def _cleaning(outputs: Outputs) -> Iterator[Part]:
     ]
     dedup = outputs.stages["dedup"].spec.settings["dedup"]
     yield (
-        "Personal data of known shapes, such as addresses for e-mail and keys, was masked"
+        "Personal data of known shapes, such as email addresses and keys, was masked"
         + (f", except in {', '.join(unmasked)}. " if unmasked else ". ")
         + (
             f"Copies were removed by URL, by exact text and from a similarity of "

@@ -1,13 +1,14 @@
 """The mix that was asked for, beside the mix that was trained on."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from smokyquartz.amounts import brief, percent
 from smokyquartz.charts import bar_chart
 from smokyquartz.reporting.blocks import Block, Figure, Table
 from smokyquartz.reporting.corpus import Stacks, with_few_parts
 from smokyquartz.reporting.outputs import Outputs
+from smokyquartz.tokens.phases import PhasePlan
 
 
 def mix_blocks(outputs: Outputs) -> Iterator[Block]:
@@ -42,8 +43,12 @@ def mix_blocks(outputs: Outputs) -> Iterator[Block]:
         for name, source in outputs.facts("encode", "sources").items()
     ]
     yield Table(
-        "The mix by source. Tokens and epochs are over all phases.",
+        "The mix by source. Tokens and epochs are over all phases." + padding_note(outputs.plans),
         ["Source", "Group"],
         [*mixes, "Tokens", "Epochs"],
         rows,
     )
+
+
+def padding_note(plans: Sequence[PhasePlan]) -> str:
+    return " A row of conversations counts as full." if plans[-1].chat else ""

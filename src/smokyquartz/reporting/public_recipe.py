@@ -21,11 +21,11 @@ def public_recipe(recipe: Recipe) -> Json:
 
 def public_place(text: str) -> str:
     """Any other text stays as it is, so no list of the keys that hold paths can be incomplete."""
-    if remote.is_url(text) and len(links := _CHAIN.split(text)) > 1:
-        return "::".join(map(public_place, links))
-    if _OUTSIDE.match(text):
-        return f"…/{PurePath(text).name}"
-    return _SIGNATURE.sub("", remote.public(text)) if remote.is_url(text) else text
+    if remote.is_url(text):
+        if len(links := _CHAIN.split(text)) > 1:
+            return "::".join(map(public_place, links))
+        text = _SIGNATURE.sub("", remote.public(text))
+    return f"…/{PurePath(text).name}" if _OUTSIDE.match(text) else text
 
 
 def _public_value(value: Any) -> Any:

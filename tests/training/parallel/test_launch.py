@@ -5,8 +5,9 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
@@ -17,6 +18,7 @@ from smokyquartz.pipeline import run_stages
 from smokyquartz.recipe import load_recipe
 from smokyquartz.store.run import Run
 from smokyquartz.training import loop
+from smokyquartz.training.parallel import crew
 from smokyquartz.training.parallel.layout import Layout
 
 BUILD = ["build", "recipe.toml", "--out", "run", "--until", "train"]
@@ -42,16 +44,21 @@ def steps_logged(project):
 
 
 @contextmanager
-def training(project, *options):
+def training(project):
     """A build of a long phase, with the processes of its devices."""
     edit(project / "recipe.toml", "steps = 30", "steps = 3000")
-    command = [*QUARTZ, *BUILD, *options]
+    command = [*QUARTZ, *BUILD, "--devices", "2"]
     with subprocess.Popen(command, cwd=project, stderr=subprocess.PIPE, text=True) as job:
         try:
             eventually(lambda: len(psutil.Process(job.pid).children()) == 2)
             yield job, psutil.Process(job.pid).children()
         finally:
             job.kill()
+
+
+def is_member(process):
+    with suppress(psutil.NoSuchProcess):
+        return crew.__name__ in process.cmdline()
 
 
 def is_gone(process):
@@ -62,7 +69,7 @@ def is_gone(process):
 
 
 def test_sigterm_saves_the_last_step_and_one_process_goes_on_from_it(untrained, monkeypatch):
-    with training(untrained, "--devices", "2") as (job, _):
+    with training(untrained) as (job, _):
         eventually(lambda: steps_logged(untrained) >= 2)
         job.terminate()
         said = job.communicate()[1]
@@ -82,7 +89,7 @@ def test_sigterm_saves_the_last_step_and_one_process_goes_on_from_it(untrained, 
 
 
 def test_a_killed_job_leaves_no_process_and_no_lock(untrained):
-    with training(untrained, "--devices", "2") as (job, members):
+    with training(untrained) as (job, members):
         job.kill()
         job.wait()
         with Run(untrained / "run").locked():
@@ -90,13 +97,17 @@ def test_a_killed_job_leaves_no_process_and_no_lock(untrained):
 
 
 def test_a_killed_device_ends_the_job_with_its_name(untrained):
-    with training(untrained, "--devices", "2") as (job, members):
-        max(members, key=lambda member: member.pid).kill()
-        said = job.communicate()[1]
-    assert "Error: The process of device" in said
-    assert "ended by SIGKILL" in said
-    assert "Traceback" not in said
-    assert all(map(is_gone, members))
+    def members():
+        return [child for child in psutil.Process().children() if is_member(child)]
+
+    def kill_one():
+        eventually(lambda: len(members()) == 2)
+        members()[0].kill()
+
+    threading.Thread(target=kill_one).start()
+    with pytest.raises(QuartzError, match=r"The process of device [01] ended by SIGKILL"):
+        build(untrained / "recipe.toml", untrained / "run", devices=2, progress=False)
+    assert members() == []
 
 
 def test_several_nodes_refuse_unfinished_data_stages(project):

@@ -1,4 +1,4 @@
-"""Every layout against one process, in whole builds by four real processes."""
+"""Every layout against one process, in whole builds by real processes."""
 
 import json
 import os
@@ -13,12 +13,15 @@ from safetensors.torch import load_file
 from support import RECIPE, metrics, sample_texts, write_jsonl, write_project
 
 from smokyquartz import build
+from smokyquartz.store.run import Run
+from smokyquartz.training.course import open_course
+from smokyquartz.training.history import checkpoints_of
 
 BASE = RECIPE[: RECIPE.index("[[phases]]")].replace("layers = 2", "layers = 4")
 PHASE = '[[phases]]\nname = "base"\nlearning_rate = 0.01\n'
 TEXT = "mix = { en = 4.5, code = 0.5, zh = 5 }\n"
 RECIPES = {
-    # Six rows leave two of four lanes idle for a turn.
+    # Six rows in micro-batches of two leave one of two lanes idle for a turn.
     "plain": f'{BASE}{PHASE}{TEXT}optimizer = "adamw"\ncontext = 64\n'
     "batch_tokens = 384\nsteps = 10",
     # Rows of odd lengths, targets with no loss, and an embedding that two stages share.
@@ -26,16 +29,17 @@ RECIPES = {
     "batch_tokens = 640\nsteps = 10\nmix = { talk = 1 }",
     "thirty": f"{BASE}{PHASE}{TEXT}context = 128\nbatch_tokens = 1024\nsteps = 30",
 }
+OFTEN = {"resident": False}  # gathering weights in each micro-batch
 LAYOUTS = {
-    "FSDP2": ("plain", {}),
-    "FSDP2, gathering often": ("plain", {"micro_batch": 1, "recompute": True, "resident": False}),
-    "replicas alone": ("plain", {"replicas": 4}),
-    "pipeline": ("plain", {"pipeline": 4}),
-    "sequence": ("plain", {"sequence": 4}),
-    "pipeline x FSDP2": ("plain", {"pipeline": 2}),
-    "pipeline x FSDP2, gathering often": ("chat", {"pipeline": 2, "resident": False}),
-    "pipeline x sequence": ("chat", {"pipeline": 2, "sequence": 2, "recompute": True}),
-    "hybrid x sequence": ("chat", {"replicas": 2, "sequence": 2, "resident": False}),
+    "FSDP2": ("plain", 2, {"micro_batch": 2}),
+    "FSDP2, short of memory": ("plain", 2, {"micro_batch": 2, "recompute": True, **OFTEN}),
+    "replicas alone": ("plain", 2, {"replicas": 2}),
+    "pipeline": ("plain", 4, {"pipeline": 4}),
+    "sequence": ("plain", 4, {"sequence": 4}),
+    "pipeline x FSDP2": ("plain", 6, {"pipeline": 3}),
+    "pipeline x uneven FSDP2": ("chat", 6, {"pipeline": 2, **OFTEN}),
+    "pipeline x sequence": ("chat", 4, {"pipeline": 2, "sequence": 2, "recompute": True}),
+    "hybrid x sequence": ("chat", 4, {"replicas": 2, "sequence": 2, "micro_batch": 2, **OFTEN}),
 }
 
 
@@ -59,25 +63,25 @@ def runs(tmp_path_factory):
         (folder / f"{name}.toml").write_text(talk + recipe)
     build(folder / "plain.toml", folder / "encoded", until="encode", progress=False)
 
-    def case(out, recipe, options=(), **more):
+    def case(out, recipe, ranks=1, options=None, **more):
         if not (folder / out).exists():
             shutil.copytree(folder / "encoded", folder / out)
-        more["resident"] = (options := dict(options)).pop("resident", None)
-        return {"recipe": f"{recipe}.toml", "out": out, "options": options, **more}
+        return dict(recipe=f"{recipe}.toml", out=out, ranks=ranks, options=options or {}, **more)
 
     cases = [
-        *(case(name, name, alone=True) for name in RECIPES),
+        *(case(name, name) for name in RECIPES),
         *(case(name, *layout) for name, layout in LAYOUTS.items()),
-        case("moved", "thirty", {"pipeline": 2}, stop=11),
-        case("moved", "thirty", {"sequence": 2, "replicas": 2}, stop=9),
-        case("moved", "thirty", alone=True),
-        case("moved tied", "chat", {"replicas": 2}, stop=3),
-        case("moved tied", "chat", {"pipeline": 2}),
-        case("poisoned", "plain", {"pipeline": 2}, poison=4),
-        case("poisoned alone", "plain", alone=True, poison=4),
+        case("moved", "thirty", 4, {"replicas": 2}, stop=11),
+        case("moved", "thirty", 2, {"pipeline": 2}, stop=9),
+        case("moved", "thirty"),
+        case("moved tied", "chat", 2, stop=3),
+        case("moved tied", "chat", 2, {"pipeline": 2}, stop=3),
+        case("moved tied", "chat", 2, {"sequence": 2}),
+        case("poisoned", "plain", 4, {"pipeline": 2}, poison=4),
+        case("poisoned alone", "plain", poison=4),
     ]
     (folder / "builds.json").write_text(json.dumps(cases))
-    script = [sys.executable, Path(__file__).with_name("four_ranks.py"), "builds.json"]
+    script = [sys.executable, Path(__file__).with_name("many_builds.py"), "builds.json"]
     subprocess.run(script, cwd=folder, env=os.environ | {"QUARTZ_FP32": "1"}, check=True)
     return folder
 
@@ -110,16 +114,13 @@ def test_a_layout_matches_one_process_over_ten_steps(runs, layout):
 
 def test_thirty_steps_equal_eleven_nine_and_ten_on_other_layouts_across_an_epoch(runs):
     assert_same_training(runs / "moved", runs / "thirty")
-    stages = build(runs / "thirty.toml", runs / "moved", progress=False).stages
+    stages = build(runs / "thirty.toml", runs / "moved", until="train", progress=False).stages
     trained = stages["train"].facts["phases"]["base"]["tokens"]
     assert any(n > stages["encode"].facts["sources"][s]["tokens"] for s, n in trained.items())
-    writers = {
-        json.loads((folder / "manifest.json").read_text())["facts"]["step"]: len(
-            list(folder.glob("model*.safetensors"))
-        )
-        for folder in (runs / "moved/store").glob("phases/*/checkpoints/*")
-    }
-    assert (writers[10], writers[20], writers[30]) == (4, 2, 1)
+    run = Run(runs / "moved")
+    saved = checkpoints_of(run.store, open_course(run).keys["base"])
+    writers = {entry.facts["step"]: len(list(entry.folder.glob("model*"))) for entry in saved}
+    assert (writers[10], writers[20], writers[30]) == (2, 2, 1)
 
 
 def test_tied_embeddings_and_muon_resume_under_a_pipeline(runs):

@@ -1,8 +1,9 @@
-"""Build several runs in one launch of four processes, since each takes seconds to import torch.
+"""Build several runs in one launch, since each new process takes seconds to import torch.
 
-The processes find each other as under torchrun, but on a socket that is bound to 127.0.0.1.
-Usage: four_ranks.py BUILDS.json. Each build has `recipe`, `out`, the `options` of its layout, and
-perhaps `alone`, a step after which one process gets SIGTERM (`stop`), or one with a NaN (`poison`).
+Forked processes find each other as under torchrun, but on a socket that is bound to 127.0.0.1.
+Usage: many_builds.py BUILDS.json. Each build has `recipe`, `out`, `ranks`, layout `options`,
+and perhaps a step at which the last rank gets SIGTERM (`stop`) or a NaN (`poison`).
+Those with more ranks are built first.
 """
 
 import json
@@ -14,7 +15,7 @@ import socket
 import sys
 from contextlib import suppress
 from functools import partial
-from itertools import count
+from itertools import count, groupby
 from pathlib import Path
 from unittest.mock import patch
 
@@ -28,8 +29,7 @@ from smokyquartz.training import loop, validation
 from smokyquartz.training.parallel.layout import Layout
 from smokyquartz.training.step import train_step
 
-RANKS = 4
-validation._SAMPLE_BYTES = 600  # each micro-batch costs the four of them a round of messages
+validation._SAMPLE_BYTES = 600  # each micro-batch costs a round of messages
 
 
 def disturbed_step(case, steps, model, optimizer, parts, rate, team):
@@ -48,20 +48,21 @@ def disturbed_step(case, steps, model, optimizer, parts, rate, team):
 
 def run(case):
     # No option of a build says that weights are gathered in each micro-batch: memory decides it.
-    layout = partial(Layout, resident=case.get("resident"))
+    layout = partial(Layout, resident=case["options"].pop("resident", None))
     with (
+        patch.object(loop, "peak_flops", lambda _: 1e9),
         patch.object(loop, "train_step", partial(disturbed_step, case, count(1))),
         patch.object(smokyquartz.api.build, "Layout", layout),
         suppress(SystemExit),
     ):
-        build(case["recipe"], case["out"], progress=False, **case.get("options", {}))
+        build(case["recipe"], case["out"], until="train", progress=False, **case["options"])
 
 
-def be_rank(rank, port, cases):
+def be_rank(rank, ranks, port, cases):
     os.environ.update(
         RANK=str(rank),
         LOCAL_RANK=str(rank),
-        WORLD_SIZE=str(RANKS),
+        WORLD_SIZE=str(ranks),
         GROUP_WORLD_SIZE="1",
         MASTER_ADDR="127.0.0.1",
         MASTER_PORT=str(port),
@@ -72,29 +73,36 @@ def be_rank(rank, port, cases):
         run(case)
 
 
-def main():
-    cases = json.loads(Path(sys.argv[1]).read_text())
+def run_together(size, cases):
     listener = socket.create_server(("127.0.0.1", 0))
-    port = listener.getsockname()[1]
-    together = [case for case in cases if not case.get("alone")]
-    fork = multiprocessing.get_context("fork")
-    ranks = [fork.Process(target=be_rank, args=(n, port, together)) for n in range(RANKS)]
-    for rank in ranks:
-        rank.start()
+    port, fork = listener.getsockname()[1], multiprocessing.get_context("fork")
+    ranks = [fork.Process(target=be_rank, args=(n, size, port, cases)) for n in range(size)]
+    # In a process of its own, since one that has started threads cannot safely fork again.
+    server = fork.Process(target=serve, args=(listener,))
     try:
-        _server = torch.distributed.TCPStore(
-            "127.0.0.1", port, is_master=True, master_listen_fd=listener.detach()
-        )
+        for process in (server, *ranks):
+            process.start()
         while running := [rank.sentinel for rank in ranks if rank.exitcode is None]:
             multiprocessing.connection.wait(running, 1)
             assert not any(rank.exitcode for rank in ranks)
     finally:
-        for rank in ranks:
-            rank.kill()
-    for case in cases:
-        if case.get("alone"):
-            run(case)
+        for process in multiprocessing.active_children():
+            process.kill()
+
+
+def serve(listener):
+    port = listener.getsockname()[1]
+    _store = torch.distributed.TCPStore(
+        "127.0.0.1", port, is_master=True, master_listen_fd=listener.fileno()
+    )
+    signal.pause()
 
 
 if __name__ == "__main__":
-    main()
+    builds = sorted(json.loads(Path(sys.argv[1]).read_text()), key=lambda case: -case["ranks"])
+    for ranks, cases in groupby(builds, lambda case: case["ranks"]):
+        if ranks > 1:
+            run_together(ranks, list(cases))
+        else:
+            for case in cases:
+                run(case)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from evaluation_support import lively, tiny_shape, write_model
+from support import edit
 
 from smokyquartz.evaluation.models import open_model
 from smokyquartz.tasks.long_texts import COLUMNS
@@ -64,6 +65,17 @@ def test_item_by_item(peer, tiny_model, same_shots, score, task, subjects, limit
     found = peer.compare(ours.items, samples)
     assert found.items == found.prompts == found.answers
     assert found.largest_gap < 1e-3
+
+
+def test_text_is_split_as_the_tokenizers_own_class_splits_it(
+    peer, tiny_model, data, score, tmp_path
+):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    edit(folder / "tokenizer_config.json", "PreTrainedTokenizerFast", "GPT2Tokenizer")
+    edit(folder / "tokenizer.json", '"add_prefix_space": false', '"add_prefix_space": true')
+    ours = score("ceval", folder, protocol="lm-eval")
+    samples = peer.run_lm_eval(lm_eval_model(folder), "ceval", ["logic"], data)
+    assert peer.compare(ours.items, samples).largest_gap < 1e-3
 
 
 def test_a_long_prompt_loses_its_start_alike(peer, tiny_model, data, score):

@@ -80,7 +80,7 @@ def evaluate(
     store = Store(folder / ".store")
     memo = Memo(store.root / "memo.json")
     with shown(progress), tempfile.TemporaryDirectory() as scratch:
-        files = [find_model_files(name, memo, Path(scratch)) for name in names]
+        files = [find_model_files(name, protocol, memo, Path(scratch)) for name in names]
         found = find_tasks(settings.tasks, settings.data, Path.cwd(), memo)
         loaded = [task.load() for task in found]
         plans = [plan_examination(model, loaded, settings) for model in files]

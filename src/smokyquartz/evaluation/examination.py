@@ -16,8 +16,9 @@ import pyarrow.parquet as pq
 
 from smokyquartz.errors import QuartzError, suggestion
 from smokyquartz.evaluation.batch import ITEMS, ITEMS_FILE, Batch, ItemResult, batches
+from smokyquartz.evaluation.dialect import Dialect
 from smokyquartz.evaluation.lengths import to_measure
-from smokyquartz.evaluation.model_files import Dialect, ModelFiles
+from smokyquartz.evaluation.model_files import ModelFiles
 from smokyquartz.recipe.evaluate import Evaluate, Scoring
 from smokyquartz.store.entries import Entry, Store
 from smokyquartz.store.files import Json, digest_json

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from smokyquartz.errors import QuartzError
-from smokyquartz.evaluation.model_files import Dialect
+from smokyquartz.evaluation.dialect import Dialect
 from smokyquartz.evaluation.writing import writing_of
 from smokyquartz.tasks.items import Item, Task
 

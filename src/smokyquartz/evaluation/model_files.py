@@ -1,46 +1,75 @@
-"""A model to evaluate, and all that is known of it before it is loaded. No torch."""
+"""Where the files of a model to evaluate are, and their digest. No torch."""
 
 import re
+import shutil
+import tempfile
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 from smokyquartz.errors import QuartzError, suggestion
-from smokyquartz.locate import find_model, model_config
-from smokyquartz.model.shape import from_config
-from smokyquartz.recipe.evaluate import Scoring
-from smokyquartz.store.files import Json, digest_json
+from smokyquartz.locate import MODEL_CONFIG_FILE, find_model, model_config
+from smokyquartz.recipe.evaluate import Protocol
+from smokyquartz.store.files import digest_file, digest_json, read_json
 from smokyquartz.store.memo import Memo
 from smokyquartz.store.run import Run, is_run
-from smokyquartz.tokenizer.chat import ChatTemplate, own_template
-from smokyquartz.tokenizer.engine import Tokenizer
-from smokyquartz.tokenizer.stage import find_tokenizer
+from smokyquartz.tokenizer.engine import CONFIG_FILE, TOKENIZER_FILE
 from smokyquartz.training.course import open_course
 from smokyquartz.training.description import describe_model
 from smokyquartz.training.history import checkpoints_of
 
-_READ = (".safetensors", ".json", ".jinja")
-_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
-_USUAL_CONTEXT = 2048  # for a model that states none
+_READ = (".json", ".jinja")
 
 
 @dataclass(frozen=True)
 class ModelFiles:
     folder: Path  # with the configuration and the tokenizer
-    weights: Path  # the same, or a checkpoint's folder
+    weights: Path  # often the same
     digest: str
 
 
-def find_model_files(name: str, memo: Memo, scratch: Path) -> ModelFiles:
-    """A run, a model's folder, a Hub name, `RUN@PHASE`, or the checkpoint `RUN@PHASE:STEP`."""
+def find_model_files(name: str, protocol: Protocol, memo: Memo, scratch: Path) -> ModelFiles:
+    folder, weights = find_folders(name, protocol, scratch)
+    digests = {path.name: memo.digest(path) for path in weights.glob("model*.safetensors")}
+    digests |= {path.name: digest_file(path) for path in folder.iterdir() if path.suffix in _READ}
+    return ModelFiles(folder.absolute(), weights.absolute(), digest_json(digests))
+
+
+def find_folders(name: str, protocol: Protocol, scratch: Path) -> tuple[Path, Path]:
+    """Of a run, a model's folder, a Hub name, `RUN@PHASE`, or the checkpoint `RUN@PHASE:STEP`."""
     named = re.fullmatch(r"(.+)@(.+?)(?::(\d+))?", name)
     if named and not Path(name).exists() and is_run(run := Path(named[1]).expanduser()):
-        folder, weights = _in_run(Run(run), named[2], named[3], scratch)
-    else:
-        folder = weights = find_model(name)
-    model_config(folder)
-    paths = {*folder.iterdir(), *weights.glob("model*.safetensors")}
-    digests = {path.name: memo.digest(path) for path in paths if path.suffix in _READ}
-    return ModelFiles(folder.absolute(), weights.absolute(), digest_json(digests))
+        return _in_run(Run(run), named[2], named[3], scratch)
+    model_config(folder := find_model(name))
+    if _wants_transformers(folder, protocol) and find_spec("transformers"):
+        return _as_transformers_reads_it(folder, Path(tempfile.mkdtemp(dir=scratch))), folder
+    return folder, folder
+
+
+def _wants_transformers(folder: Path, protocol: Protocol) -> bool:
+    """lm_eval goes through a tokenizer's own class, which may drop steps of `tokenizer.json`."""
+    if not (folder / TOKENIZER_FILE).exists():
+        return True
+    config = read_json(folder / CONFIG_FILE) if (folder / CONFIG_FILE).exists() else {}
+    return protocol == "lm-eval" and config.get("tokenizer_class") != "PreTrainedTokenizerFast"
+
+
+def _as_transformers_reads_it(folder: Path, copy: Path) -> Path:
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer.save_pretrained(copy)
+        # With no file to read, it makes up a tokenizer that has nothing but markers.
+        if not (copy / TOKENIZER_FILE).exists() or len(tokenizer) < 256:
+            raise ValueError("it finds no vocabulary")
+    except Exception as error:  # each kind of tokenizer fails in its own way
+        raise QuartzError(
+            f"transformers cannot read the tokenizer of {folder}: {str(error)[:200]}. "
+            f"Give a model that has a whole {TOKENIZER_FILE}."
+        ) from error
+    shutil.copyfile(folder / MODEL_CONFIG_FILE, copy / MODEL_CONFIG_FILE)
+    return copy
 
 
 def _in_run(run: Run, phase: str, step: str | None, scratch: Path) -> tuple[Path, Path]:
@@ -61,48 +90,3 @@ def _in_run(run: Run, phase: str, step: str | None, scratch: Path) -> tuple[Path
     folder = scratch / digest_json(str(kept[step]))
     describe_model(course, course.schedule.plan(phase), folder)
     return folder, kept[step]
-
-
-class Dialect:
-    """How text is given to a model and taken from it."""
-
-    def __init__(self, folder: Path, scoring: Scoring) -> None:
-        config = model_config(folder)
-        self.is_llama = _is_llama(config)
-        self.tokenizer = tokenizer = Tokenizer(find_tokenizer(str(folder), Path.cwd()))
-        stated = config.get("text_config") or config
-        own = next((stated[key] for key in _CONTEXT_KEYS if stated.get(key)), None)
-        self.context: int = scoring.context or own or _USUAL_CONTEXT
-        if own and self.context > own and not self.is_llama:
-            raise QuartzError(
-                f"The context of {folder} holds {own:,} tokens, and only a Llama can be tried "
-                "beyond its own. Give a smaller --context."
-            )
-        ends = config.get("eos_token_id")
-        self.ends = {tokenizer.end, *(ends if isinstance(ends, list) else [ends])}
-        # Some base models come with a template too, but they do not stop where its replies end.
-        tuned = own_template(tokenizer) and ChatTemplate(tokenizer).end in self.ends
-        chats = tuned and scoring.protocol == "official" if scoring.chat is None else scoring.chat
-        self.chat = ChatTemplate(tokenizer) if chats else None
-        if self.chat:
-            self.ends.add(self.chat.end)
-        self._bytes = [tokenizer.token_bytes(number) for number in range(tokenizer.size)]
-
-    def text(self, tokens: list[int]) -> str:
-        """Up to the first end of text, and without markers."""
-        end = next((at for at, token in enumerate(tokens) if token in self.ends), None)
-        text = b"".join(map(self._bytes.__getitem__, tokens[:end])).decode("utf-8", "replace")
-        return text if self.tokenizer.is_byte_level else text.removeprefix(" ")
-
-    def spell(self, tokens: list[int]) -> str:
-        """A prompt as the model sees it, markers and all."""
-        parts = (self._bytes[token] or self.tokenizer.spelling(token).encode() for token in tokens)
-        return b"".join(parts).decode("utf-8", "replace")
-
-
-def _is_llama(config: Json) -> bool:
-    try:
-        from_config(config)
-    except QuartzError:
-        return False
-    return True

@@ -1,6 +1,7 @@
 """A loaded model, behind three questions: how likely, what next, and what loss."""
 
 import re
+import tempfile
 from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import groupby, islice
@@ -13,11 +14,11 @@ from numpy.typing import NDArray
 
 from smokyquartz import progress
 from smokyquartz.errors import QuartzError
-from smokyquartz.evaluation.model_files import Dialect
+from smokyquartz.evaluation.dialect import Dialect
+from smokyquartz.evaluation.model_files import find_folders
 from smokyquartz.evaluation.network import LlamaNetwork, Network
 from smokyquartz.evaluation.other_networks import TransformersNetwork
-from smokyquartz.evaluation.requests import Request, share_openings
-from smokyquartz.locate import find_model
+from smokyquartz.evaluation.requests import Group, Request, share_openings
 from smokyquartz.model.cache import tokens_at_once
 from smokyquartz.model.device import best_device, keep_freed_memory
 from smokyquartz.model.folder import load_llama, load_shape
@@ -34,9 +35,10 @@ _LONGEST_SCORED, _LONGEST_CONTINUED = 2**12, 2**15
 
 
 def open_model(name: str | PathLike[str]) -> "Model":
-    """A run, a model's folder or a Hub name, with the usual settings."""
-    folder = find_model(fspath(name))
-    return Model(folder, folder, Scoring(), best_device())
+    """Any that `quartz eval` takes, with the usual settings."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, weights = find_folders(fspath(name), "official", Path(scratch))
+        return Model(folder, weights, Scoring(), best_device())
 
 
 class Model(Dialect):
@@ -51,14 +53,13 @@ class Model(Dialect):
         self._network: Network = (
             LlamaNetwork(load_llama(weights, load_shape(folder), device, dtype))
             if self.is_llama
-            else TransformersNetwork(folder, device, dtype)
+            else TransformersNetwork(weights, device, dtype)
         )
 
     def log_likelihoods(self, requests: Sequence[Request]) -> list[list[float]]:
         """Of each continuation of each request, in nats."""
         network, order, found = self._network, list[int](), []
-        for opening, members in share_openings([r.prompt for r in requests], _LONGEST_SCORED):
-            network.hold(opening)
+        for opening, members in self._groups([r.prompt for r in requests], _LONGEST_SCORED):
             members.sort(key=lambda at: -requests[at].size)
             rests = [
                 Request(requests[at].prompt[len(opening) :], requests[at][1]) for at in members
@@ -70,8 +71,7 @@ class Model(Dialect):
                     order += members[fitting][run]
                     report_share(len(order) / len(requests))
         by_token = torch.cat(found).cpu().double().numpy()  # the only wait for the device
-        if np.isnan(by_token).any():
-            raise QuartzError("The model's output is not a number. Its weights have diverged.")
+        _refuse_nan(np.isnan(by_token).any())
         lengths = [len(tokens) for at in order for tokens in requests[at].continuations]
         sums = iter(np.add.reduceat(by_token, np.cumsum([0, *lengths[:-1]])).tolist())
         scores = {at: list(islice(sums, len(requests[at].continuations))) for at in order}
@@ -80,8 +80,7 @@ class Model(Dialect):
     def complete(self, prompts: Sequence[list[int]], count: int, stop: str | None) -> list[str]:
         """Greedily, for `count` tokens at most, up to where the pattern `stop` first matches."""
         texts: dict[int, str] = {}
-        for opening, members in share_openings(prompts, _LONGEST_CONTINUED):
-            self._network.hold(opening)
+        for opening, members in self._groups(prompts, _LONGEST_CONTINUED):
             members.sort(key=lambda at: -len(prompts[at]))
             # Rows that go in step should not wait for each other longer than they write.
             for _, alike in groupby(
@@ -131,6 +130,7 @@ class Model(Dialect):
 
     def _write(self, prompts: Sequence[list[int]], count: int, stop: str | None) -> list[str]:
         rows, waits = self._network.start(prompts)
+        _refuse_nan(rows.logits.isnan().any())
 
         def read(row: int, tokens: list[int]) -> tuple[str, bool]:
             own = tokens[waits[row] : waits[row] + count]
@@ -143,6 +143,13 @@ class Model(Dialect):
         steps = decode(rows, max(waits) + count, sampler, lambda *row: read(*row)[1])
         return [read(*row)[0] for row in enumerate(deque(steps, maxlen=1).pop())]
 
+    def _groups(self, prompts: Sequence[list[int]], longest_rest: int) -> Iterator[Group]:
+        """Each while the network holds its opening."""
+        self._network.hold([])  # or rounding would depend on what this device did before
+        for group in share_openings(prompts, longest_rest):
+            self._network.hold(group.opening)
+            yield group
+
     def _runs(self, sizes: Sequence[int], opening: int, copies: int) -> Iterator[slice]:
         """Batches whose keys and values fit. Rows that are not packed may each need `copies`."""
         device, free = self._network.device, _CPU_CACHE_BYTES
@@ -153,3 +160,8 @@ class Model(Dialect):
         if not self._network.is_packed:
             sizes = [copies * (size + opening) for size in sizes]
         return runs_within([max(size, room // _MOST_ROWS) for size in sizes], room)
+
+
+def _refuse_nan(found: object) -> None:
+    if found:
+        raise QuartzError("The model's output is not a number. Give one that has not diverged.")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from smokyquartz.evaluation.model_files import Dialect
+from smokyquartz.evaluation.dialect import Dialect
 from smokyquartz.evaluation.requests import Request
 from smokyquartz.evaluation.styles import Style
 from smokyquartz.evaluation.writing import Writing

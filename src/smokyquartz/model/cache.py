@@ -53,6 +53,8 @@ class KVCache:
     def hold(self, tokens: Sequence[int]) -> None:
         """Make this the text. Only what is new is read, and in parts, so that memory is linear."""
         del self.tokens[common_length(self.tokens, tokens) :]
+        if not self.tokens:
+            self._stored.clear()
 
         def keep(layer: str, new: Tensor) -> None:
             stored, past = self._stored.get(layer, new[..., :0, :]), len(self.tokens)

@@ -105,8 +105,10 @@ def _find(given: str, data: str | None, folder: Path, memo: Memo) -> TaskFiles:
         benchmark = BENCHMARKS[name]
         _check_form(name, form, benchmark.forms)
         root = folder / Path(data).expanduser() if data else download(benchmark.origin)
-        files = _benchmark_files(name, root)
-        digest = digest_json([(path.parent.name, path.name, memo.digest(path)) for path in files])
+        place, files = _benchmark_files(name, root)
+        digest = digest_json(
+            {path.relative_to(place).as_posix(): memo.digest(path) for path in files}
+        )
         return TaskFiles(given, name, form, digest, partial(_read_benchmark, name, files))
     if name == _NEEDLE:
         _check_form(name, form, [])
@@ -138,7 +140,7 @@ def _check_form(name: str, form: str, forms: Sequence[str]) -> None:
         raise QuartzError(f"{name} has no form '{form}'. Write {others}.")
 
 
-def _benchmark_files(name: str, root: Path) -> list[Path]:
+def _benchmark_files(name: str, root: Path) -> tuple[Path, list[Path]]:
     """In `root` or in its folder for this benchmark, or one step down, as archives unpack."""
     layouts = BENCHMARKS[name].layouts
     if not root.is_dir():
@@ -153,7 +155,7 @@ def _benchmark_files(name: str, root: Path) -> list[Path]:
                     files = [path for glob in globs for path in sorted(place.glob(glob))]
                     # macOS leaves a `._NAME` beside each file that it archives.
                     if files := [path for path in files if not path.name.startswith(".")]:
-                        return files
+                        return place, files
     raise QuartzError(
         f"{root} does not hold {name}: no files there match {', '.join(layouts[0])}. "
         "Give the official download, unpacked, or leave --data out to fetch it."

@@ -18,6 +18,7 @@ _SPLITS = {
     "val": "val",
     "validation": "val",
 }
+_LIKE_OPTIONS = re.compile("^(option|choice|选项)(?!s$)")
 
 
 class Question(NamedTuple):
@@ -55,6 +56,9 @@ def _options(row: int, fields: Json) -> tuple[str, ...]:
         listed = [fields[letter] for letter in takewhile(fields.__contains__, LETTERS.lower())]
     elif not isinstance(listed, list):
         raise ValueError(f"the options of row {row} are not a list. In CSV, use columns A, B, C...")
+    # Left unread, such a field would turn the file into short answers that are all wrong.
+    if not listed and (odd := next(filter(_LIKE_OPTIONS.search, fields), None)):
+        raise ValueError(f"row {row} has `{odd}`. Give options as a list, or in fields A, B, C...")
     options = _texts(listed)
     while options and not options[-1]:  # a table has columns for its longest row
         options.pop()

@@ -1,0 +1,44 @@
+"""Peak memory, on Linux, of generating from a prompt of 128K tokens.
+
+python benchmarks/long_prompt.py DATA MODEL
+"""
+
+import argparse
+import resource
+import time
+from pathlib import Path
+
+from measure import print_table, read_records
+
+from smokyquartz.locate import find_model
+from smokyquartz.model.device import best_device
+from smokyquartz.model.folder import load_llama, load_shape
+from smokyquartz.model.sampling import Sampler, continuation
+from smokyquartz.tokenizer.engine import Tokenizer
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("model")
+    parser.add_argument("--tokens", type=int, default=2**17)
+    given = parser.parse_args()
+    folder = find_model(given.model)
+    shape, tokenizer = load_shape(folder), Tokenizer(folder / "tokenizer.json")
+    books = "".join(book["text"] for book in read_records(given.data / "corpus/en_books.jsonl.zst"))
+    prompt = tokenizer.encode(books[: 8 * given.tokens])[: given.tokens]
+    model, started = load_llama(folder, shape, best_device()), time.process_time()
+    written = list(continuation(model, prompt, 16, Sampler(tokenizer.size)))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    figures = [
+        len(prompt),
+        len(written),
+        f"{time.process_time() - started:.0f}",
+        f"{peak / 1e9:.2f}",
+    ]
+    size = f"{shape.layers} x {shape.hidden}, {shape.heads} heads"
+    print_table(["model", "prompt", "new tokens", "CPU-s", "peak GB"], [[size, *figures]])
+
+
+if __name__ == "__main__":
+    main()

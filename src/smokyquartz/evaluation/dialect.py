@@ -1,0 +1,58 @@
+"""How text is given to a model and taken from it. No torch."""
+
+from pathlib import Path
+
+from smokyquartz.errors import QuartzError
+from smokyquartz.locate import model_config
+from smokyquartz.model.shape import from_config
+from smokyquartz.recipe.evaluate import Scoring
+from smokyquartz.store.files import Json
+from smokyquartz.tokenizer.chat import ChatTemplate, own_template
+from smokyquartz.tokenizer.engine import Tokenizer
+from smokyquartz.tokenizer.stage import find_tokenizer
+
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+_USUAL_CONTEXT = 2048  # for a model that states none
+
+
+class Dialect:
+    def __init__(self, folder: Path, scoring: Scoring) -> None:
+        config = model_config(folder)
+        self.is_llama = _is_llama(config)
+        self.tokenizer = tokenizer = Tokenizer(find_tokenizer(str(folder), Path.cwd()))
+        stated = config.get("text_config") or config
+        own = next((stated[key] for key in _CONTEXT_KEYS if stated.get(key)), None)
+        self.context: int = scoring.context or own or _USUAL_CONTEXT
+        if own and self.context > own and not self.is_llama:
+            raise QuartzError(
+                f"This model's context holds {own:,} tokens, and only a Llama can be tried "
+                "beyond its own. Give a smaller --context."
+            )
+        ends = config.get("eos_token_id")
+        self.ends = {tokenizer.end, *(ends if isinstance(ends, list) else [ends])}
+        # Some base models come with a template too, but they do not stop where its replies end.
+        tuned = own_template(tokenizer) and ChatTemplate(tokenizer).end in self.ends
+        chats = tuned and scoring.protocol == "official" if scoring.chat is None else scoring.chat
+        self.chat = ChatTemplate(tokenizer) if chats else None
+        if self.chat:
+            self.ends.add(self.chat.end)
+        self._bytes = [tokenizer.token_bytes(number) for number in range(tokenizer.size)]
+
+    def text(self, tokens: list[int]) -> str:
+        """Up to the first end of text, and without markers."""
+        end = next((at for at, token in enumerate(tokens) if token in self.ends), None)
+        text = b"".join(map(self._bytes.__getitem__, tokens[:end])).decode("utf-8", "replace")
+        return text if self.tokenizer.is_byte_level else text.removeprefix(" ")
+
+    def spell(self, tokens: list[int]) -> str:
+        """A prompt as the model sees it, markers and all."""
+        parts = (self._bytes[token] or self.tokenizer.spelling(token).encode() for token in tokens)
+        return b"".join(parts).decode("utf-8", "replace")
+
+
+def _is_llama(config: Json) -> bool:
+    try:
+        from_config(config)
+    except QuartzError:
+        return False
+    return True

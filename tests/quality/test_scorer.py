@@ -116,11 +116,15 @@ def test_too_few_examples_and_a_damaged_file_are_refused(tmp_path):
 
 
 def test_fields_are_read_as_people_write_them():
-    values = ["2.5", '" 3 "', "true", '"FALSE"', '"High"', "null", '"inf"', "[1]"]
+    values = ["2.5", '"0,25"', '" 3 "', "true", '"FALSE"', '"High"', "null", '"inf"', "[1]"]
     meta = pa.array([*(f'{{"m": {{"s": {value}}}}}' for value in values), "{}"])
     nan = np.nan
-    np.testing.assert_equal(field_scores(meta, "m.s"), [2.5, 3, 1, 0, nan, nan, nan, nan, nan])
-    np.testing.assert_equal(field_scores(meta, "M.s", ["high", 3]), [0, 1, 0, 0, 1, nan, 0, 0, nan])
+    np.testing.assert_equal(
+        field_scores(meta, "m.s"), [2.5, 0.25, 3, 1, 0, nan, nan, nan, nan, nan]
+    )
+    np.testing.assert_equal(
+        field_scores(meta, "M.s", ["high", 3]), [0, 0, 1, 0, 0, 1, nan, 0, 0, nan]
+    )
 
 
 def test_ranks_of_a_large_source_are_right_to_a_ten_thousandth():

@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 
 from rich.console import RenderableType, group
+from rich.text import Text
 
 from smokyquartz.ablation.intervals import CONFIDENCE
 from smokyquartz.ablation.results import Ablation, Comparison
 from smokyquartz.ablation.variants import BASE
 from smokyquartz.amounts import brief
 from smokyquartz.cli.tables import table, unbroken, warning
+from smokyquartz.progress import printable
 
 _MANY_EPOCHS = 4
 
@@ -24,11 +26,9 @@ def ablation_view(ablation: Ablation) -> Iterator[RenderableType]:
     for heading, base in reversed(variants[BASE].measures.items()):  # the mean ends up on screen
         rows = [_row(name, v.measures[heading]) for name, v in variants.items() if name != BASE]
         yield ""
-        yield table(
-            [heading],
-            ["mean", "difference", f"{CONFIDENCE:.0%} interval", "verdict"],
-            [(BASE, f"{base.mean:.4f}"), *rows],
-        )
+        yield Text(printable(heading), "bold")
+        figures = ["mean", f"difference, {CONFIDENCE:.0%}", "verdict"]
+        yield table(["variant"], figures, [(BASE, f"{base.mean:.4f}"), *rows])
     yield ""
     for name, variant in variants.items():
         if variant.same_as_base and name != BASE:
@@ -41,11 +41,6 @@ def ablation_view(ablation: Ablation) -> Iterator[RenderableType]:
     yield unbroken(f"  {ablation.plot}: the plot")
 
 
-def _row(name: str, c: Comparison) -> tuple[str, ...]:
-    return (
-        name,
-        f"{c.mean:.4f}",
-        f"{c.difference:+.4f}",
-        f"{c.low:+.4f} to {c.high:+.4f}",
-        c.verdict,
-    )
+def _row(name: str, found: Comparison) -> tuple[str, ...]:
+    difference = f"{found.difference:+.4f} ±{found.high - found.difference:.4f}"
+    return name, f"{found.mean:.4f}", difference, found.verdict

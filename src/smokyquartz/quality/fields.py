@@ -27,8 +27,8 @@ def _value(record: dict[str, object], field: str) -> object:
 
 
 def _number(value: object) -> float:
-    """CSV has only strings."""
-    text = str(value).strip().lower()
+    """CSV has only strings, and a spreadsheet may write a decimal comma."""
+    text = str(value).strip().lower().replace(",", ".")
     with suppress(ValueError):
         if math.isfinite(number := float({"true": "1", "false": "0"}.get(text, text))):
             return number

@@ -6,6 +6,7 @@ Usage: python benchmarks/leakage_twins.py DATA BENCHMARKS FOLDER [--seed N]
 import argparse
 import json
 import random
+from dataclasses import astuple
 from pathlib import Path
 
 from measure import print_table, read_records
@@ -45,11 +46,13 @@ def main() -> None:
         assert loss
         assert result.overlap
         means = [f"{mean.loss:.2f}" for mean in (loss.test, loss.non_test, loss.general) if mean]
-        low, high = loss.intervals["delta_split"]
-        delta = f"{loss.delta_split:+.2f} ({low:+.2f} to {high:+.2f})"
+        plain = loss.delta_split, *loss.intervals["delta_split"]
+        fair = astuple(loss.at_equal_length["delta_split"])
+        deltas = ["{:+.2f} ({:+.2f} to {:+.2f})".format(*delta) for delta in (plain, fair)]
         flagged = f"{len(result.overlap.flagged):,} of {result.overlap.items:,}"
-        rows.append([name, flagged, *means, delta, loss.verdict])
-    print_table(["Twin", "Flagged", "Test", "Non-test", "General", "delta_split", "Verdict"], rows)
+        rows.append([name, flagged, *means, *deltas, loss.verdict])
+    header = ["Twin", "Flagged", "Test", "Non-test", "General", "delta_split", "At equal length"]
+    print_table([*header, "Verdict"], rows)
 
 
 def train(folder: Path, texts: list[str], seed: int) -> Path:

@@ -106,8 +106,12 @@ def test_of_twin_models_only_the_one_trained_on_the_test_split_is_flagged(tmp_pa
     assert (clean.verdict, leaked.verdict) == ("no evidence", "evidence")
     assert leaked.delta_domain == pytest.approx(leaked.non_test.loss - leaked.general.loss)
 
-    general = write_jsonl(tmp_path / "general.jsonl", ordinary[40:])
+    by_phase = leakage(f"{run}@{next((run / 'models').iterdir()).name}", task)
+    assert (by_phase.loss, len(by_phase.overlap.flagged)) == (leaked, 40)
+
+    general = tmp_path / "general.txt"
+    general.write_text("\n".join(ordinary))
     unseen = write_jsonl(tmp_path / "unseen.jsonl", [r | {"split": "test"} for r in asked[40:]])
     alone = leakage(next((run / "models").iterdir()), task, general=general, reference=unseen)
-    assert (alone.overlap, alone.loss.general.items) == (None, 40)
+    assert (alone.overlap, alone.loss.general.items) == (None, 3)
     assert alone.loss.delta_reference == pytest.approx(leaked.delta_split)

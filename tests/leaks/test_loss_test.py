@@ -14,7 +14,7 @@ def items(count, noise=0.1, **subjects):
     """Each question is the loss that `stated` gives it."""
     draw = random.Random(f"{count} {subjects}")
     return [
-        Item(subject, index, str(draw.gauss(loss, noise)), ("answer",))
+        Item(subject, index, f"{draw.gauss(loss, noise):.6f}", ("answer",))
         for subject, loss in subjects.items()
         for index in range(count)
     ]
@@ -52,6 +52,23 @@ def test_verdicts(test, dev, reference, verdict, said):
     assert low < result.delta_split == pytest.approx(test - dev, abs=0.02)
     assert result.delta_split < high
     assert (result.verdict, said in result.reason) == (verdict, True)
+
+
+@pytest.mark.parametrize(("learnt", "verdict"), [(0, "no evidence"), (0.2, "evidence")])
+def test_a_non_test_split_of_shorter_items_is_no_leak(learnt, verdict):
+    draw = random.Random(1)
+
+    def split(letter, longest):
+        return [Item("s", n, letter * draw.randint(9, longest), ("a",)) for n in range(300)]
+
+    def losses(texts):
+        noise = [draw.gauss(0, 0.2) - learnt * text.startswith("t") for text in texts]
+        return 5 - 0.5 * np.log([*map(len, texts)]) + noise
+
+    result = loss_test(losses, task_of(split("t", 90), dev=split("d", 30)), [])
+    assert result.delta_split < -0.3
+    assert result.at_equal_length["delta_split"].value == pytest.approx(-learnt, abs=0.05)
+    assert result.verdict == verdict
 
 
 def test_a_large_difference_on_few_items_is_no_verdict():

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from smokyquartz.corpus import corpus_shards
 from smokyquartz.errors import QuartzError
-from smokyquartz.leaks.general import held_out_texts, openings
+from smokyquartz.leaks.general import held_out_texts, passages
 from smokyquartz.leaks.loss_test import LossTest, loss_test
 from smokyquartz.lineage.exposure import Exposure
 from smokyquartz.lineage.origin import Origin
-from smokyquartz.locate import find_model
 from smokyquartz.overlap.scan import Overlap, scan_corpus
 from smokyquartz.progress import shown
 from smokyquartz.schema import TRAIN
+from smokyquartz.store.entries import Entry
 from smokyquartz.store.memo import Memo
 from smokyquartz.store.run import Run, is_run
 from smokyquartz.store.stage import Workshop
@@ -52,41 +52,48 @@ def leakage(
 ) -> Leakage:
     """Scan a run's corpus for a task's items, and give its model the loss test.
 
-    `run` may have no model yet, or be only a model: a folder or a Hub name. `model` takes the
-    place of the run's own. `general` is files of ordinary text, in place of the run's held-out
-    documents, and `reference` a file of questions that the model cannot have seen.
+    `run` may have no model yet, name a checkpoint as `RUN@PHASE:STEP`, or be only a model's folder
+    or Hub name. `model` takes the place of the run's own. `general` is ordinary text, in place of
+    the held-out documents, and `reference` a file of questions that the model cannot have seen.
     """
     if limit is not None and limit < 1:
         raise QuartzError(f"--limit is {limit}. Give 1 or more, or leave it out.")
-    opened = Run(Path(run).expanduser()) if is_run(Path(run).expanduser()) else None
-    corpus = opened.entry("dedup") if opened else None
-    folder = _model_folder(fspath(run), opened, model, loss)
-    if not folder and (general or reference):
+    opened, model = _run_and_model(fspath(run), model, loss)
+    if not model and (general or reference):
         raise QuartzError("--general and --reference are for the loss test, which needs a model.")
+    corpus = opened.entry("dedup") if opened else None
+    overlap = trained_on = tested = None
     with shown(progress):
         whole = _load(fspath(task), data)
         if not whole.test:
             raise QuartzError(f"{whole.name} has no fixed items, so it cannot leak.")
         chosen = select(whole, [subjects] if isinstance(subjects, str) else subjects, limit)
-        unseen = _items(fspath(reference)) if reference else []
-        texts = openings([i.context for i in _items(f"{fspath(general)}:bpb")]) if general else []
-        overlap = trained_on = tested = None
+        if model:
+            unseen = _items(fspath(reference)) if reference else []
+            tested = _test(model, chosen, _general_texts(general, corpus), unseen)
         if opened and corpus:
             with opened.beside_builds() as store, Workers(workers, store.scratch, cluster) as pool:
                 overlap = scan_corpus(Workshop(store, pool), corpus, [whole], [chosen])[whole.name]
-            trained_on = None if model else _trained_on(opened, overlap)
-        if folder:
-            texts = texts or (held_out_texts(corpus) if corpus else [])
-            tested = _test(folder, chosen, texts, unseen)
+            trained_on = _trained_on(opened, overlap) if model in (None, fspath(run)) else None
     return Leakage(whole.name, overlap, trained_on, tested, whole.notes)
 
 
-def _model_folder(given: str, run: Run | None, model: Location | None, loss: bool) -> Path | None:
+def _run_and_model(
+    given: str, model: Location | None, loss: bool
+) -> tuple[Run | None, Location | None]:
+    """`RUN@PHASE:STEP` names both a corpus and a model."""
+    folders = [Path(name).expanduser() for name in (given, given.rpartition("@")[0] or given)]
+    run = next((Run(folder) for folder in folders if is_run(folder)), None)
     if not run and (model or not loss):
         raise QuartzError(f"{given} is not a run, so it has no corpus to scan.")
-    if not loss or (run and not model and not any(run.folder.glob("models/*/config.json"))):
-        return None
-    return find_model(fspath(model or given))
+    untrained = is_run(folders[0]) and not any(folders[0].glob("models/*/config.json"))
+    return run, (model or (None if untrained else given)) if loss else None
+
+
+def _general_texts(general: Location | None, corpus: Entry | None) -> list[str]:
+    if general:
+        return passages([item.context for item in _items(f"{fspath(general)}:bpb")])
+    return held_out_texts(corpus) if corpus else []
 
 
 def _load(name: str, data: Location | None = None) -> Task:
@@ -114,7 +121,7 @@ def _trained_on(run: Run, overlap: Overlap) -> list[str] | None:
     return sorted(read)
 
 
-def _test(folder: Path, task: Task, general: Sequence[str], reference: Sequence[Item]) -> LossTest:
+def _test(model: Location, task: Task, general: list[str], reference: list[Item]) -> LossTest:
     from smokyquartz.evaluation.models import open_model  # torch, which a scan does without
 
-    return loss_test(open_model(folder).opening_losses, task, general, reference)
+    return loss_test(open_model(model).opening_losses, task, general, reference)

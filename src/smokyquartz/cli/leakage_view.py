@@ -74,6 +74,10 @@ def _loss(test: LossTest) -> Iterator[RenderableType]:
         [name, f"{getattr(test, name):+.3f}", f"{low:+.3f} to {high:+.3f}", ""]
         for name, (low, high) in test.intervals.items()
     ]
+    rows += [
+        [f"{name} at equal length", f"{d.value:+.3f}", f"{d.low:+.3f} to {d.high:+.3f}", ""]
+        for name, d in test.at_equal_length.items()
+    ]
     yield ""
     if rows:
         yield table(["loss"], ["nats a token", "95% interval", "texts"], rows)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 
-_DRAWS = 2000
+DRAWS = 2000
 _PICKS_AT_ONCE = 2**22
 
 
@@ -35,5 +35,5 @@ def estimate(subjects: Sequence[Floats], random: np.random.Generator) -> Estimat
 def _resampled_means(losses: Floats, random: np.random.Generator) -> Floats:
     # Drawing all n would understate the variance by (n - 1) / n: a fifth, for five dev items.
     size = len(losses) - 1
-    rounds = np.array_split(range(_DRAWS), min(_DRAWS * size // _PICKS_AT_ONCE + 1, _DRAWS))
+    rounds = np.array_split(range(DRAWS), min(DRAWS * size // _PICKS_AT_ONCE + 1, DRAWS))
     return np.concatenate([random.choice(losses, (len(r), size)).mean(axis=1) for r in rounds])

@@ -1,10 +1,11 @@
-"""General text for the loss test: the openings of a fixed sample of documents."""
+"""General text for the loss test: a fixed sample of short passages."""
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from math import ceil
 
 from smokyquartz.corpus import CorpusShard, corpus_shards, only
+from smokyquartz.errors import QuartzError
 from smokyquartz.schema import VALIDATION
 from smokyquartz.shuffle import shuffled
 from smokyquartz.store.entries import Entry
@@ -12,12 +13,16 @@ from smokyquartz.store.entries import Entry
 DOCUMENTS, CHARACTERS = 200, 1000
 
 
-def openings(texts: Sequence[str]) -> list[str]:
-    return [texts[at][:CHARACTERS] for at in shuffled(len(texts), "general")[:DOCUMENTS]]
+def passages(texts: Sequence[str]) -> list[str]:
+    """From anywhere in a user's texts, which may be one long file."""
+    cut = [text[at : at + CHARACTERS] for text in texts for at in range(0, len(text), CHARACTERS)]
+    if len(cut) < 2:
+        raise QuartzError(f"--general has too little text. Give over {CHARACTERS:,} characters.")
+    return [cut[at] for at in shuffled(len(cut), "general")[:DOCUMENTS]]
 
 
 def held_out_texts(corpus: Entry) -> list[str]:
-    """From each source but those of conversations, by its share of the corpus's bytes."""
+    """Openings, from each source but those of conversations, by its share of the bytes."""
     sources = {
         name: facts
         for name, facts in corpus.facts["sources"].items()

@@ -8,10 +8,11 @@ from typing import Literal
 import numpy as np
 
 from smokyquartz.errors import QuartzError
-from smokyquartz.leaks.bootstrap import Estimate, Floats, estimate
+from smokyquartz.leaks.bootstrap import Floats, estimate
+from smokyquartz.leaks.lengths import length_effect
 from smokyquartz.tasks.items import Item, Task
 
-VERSION = 1
+VERSION = 2
 
 FEWEST_ITEMS = 30  # on each side of a difference
 MARGIN = 0.03  # nats: the paper's splits differ by this much, and it calls them almost identical
@@ -25,6 +26,7 @@ _DELTAS = {
     "delta_domain": ("non_test", "general"),
     "delta_reference": ("test", "reference"),
 }
+_FINDING = "At equal length, the test split's loss is"
 _LIKE_THE_TEST = {"delta_split": "the non-test split", "delta_reference": "the reference set"}
 
 
@@ -34,6 +36,13 @@ class Mean:
     low: float
     high: float
     items: int
+
+
+@dataclass(frozen=True)
+class Difference:
+    value: float
+    low: float
+    high: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +57,7 @@ class LossTest:
     delta_domain: float | None
     delta_reference: float | None
     intervals: dict[str, tuple[float, float]]  # of the deltas, by name
+    at_equal_length: dict[str, Difference]  # the deltas that the verdict rests on
     verdict: Verdict
     reason: str
 
@@ -58,13 +68,19 @@ def loss_test(
     """`reference` is items like the task's that the model cannot have seen."""
     sets = _sets(task, general, reference)
     random = np.random.default_rng(0)
-    found = {name: estimate(_measure(losses, own), random) for name, own in sets.items()}
+    measured = {name: _measure(losses, own) for name, own in sets.items()}
+    found = {name: estimate(own, random) for name, own in measured.items()}
     sizes = {name: sum(map(len, own.values())) for name, own in sets.items()}
     deltas = {
         name: found[a].minus(found[b]) for name, (a, b) in _DELTAS.items() if {a, b} <= {*found}
     }
-    large = {name for name, size in sizes.items() if size >= FEWEST_ITEMS}
-    verdict, reason = _verdict({n: delta for n, delta in deltas.items() if {*_DELTAS[n]} <= large})
+    fair = {}
+    for name in _LIKE_THE_TEST:
+        if all(sizes.get(side, 0) >= FEWEST_ITEMS for side in _DELTAS[name]):
+            texts, others = (sets[side].values() for side in _DELTAS[name])
+            delta = deltas[name].minus(length_effect(measured["test"], texts, others, random))
+            fair[name] = Difference(delta.value, *delta.interval)
+    verdict, reason = _verdict(fair)
     means = {name: Mean(e.value, *e.interval, sizes[name]) for name, e in found.items()}
     values = {name: delta.value for name, delta in deltas.items()}
     return LossTest(
@@ -76,6 +92,7 @@ def loss_test(
         delta_domain=values.get("delta_domain"),
         delta_reference=values.get("delta_reference"),
         intervals={name: delta.interval for name, delta in deltas.items()},
+        at_equal_length=fair,
         verdict=verdict,
         reason=reason,
     )
@@ -122,7 +139,7 @@ def _measure(losses: Losses, subjects: _Subjects) -> list[Floats]:
     return np.split(measured, ends[:-1])
 
 
-def _verdict(deltas: Mapping[str, Estimate]) -> tuple[Verdict, str]:
+def _verdict(deltas: Mapping[str, Difference]) -> tuple[Verdict, str]:
     compared = {what: deltas[name] for name, what in _LIKE_THE_TEST.items() if name in deltas}
     if not compared:
         return "too few items", (
@@ -130,10 +147,10 @@ def _verdict(deltas: Mapping[str, Estimate]) -> tuple[Verdict, str]:
             "same subjects or in a reference set."
         )
     for what, delta in compared.items():
-        if delta.interval[1] < -MARGIN:
-            return "evidence", f"The test split's loss is {-delta.value:.2f} under that of {what}."
-    reason = f"The test split's loss is not clearly under that of {' or '.join(compared)}."
-    if "delta_split" in deltas and deltas["delta_split"].interval[0] > MARGIN:
+        if delta.high < -MARGIN:
+            return "evidence", f"{_FINDING} {-delta.value:.2f} under that of {what}."
+    reason = f"{_FINDING} not clearly under that of {' or '.join(compared)}."
+    if "delta_split" in deltas and deltas["delta_split"].low > MARGIN:
         reason += " The non-test split's is clearly lower: it may have been trained on."
     unseen = "a few items" if "delta_reference" in deltas else "a few items, or of both splits,"
     return "no evidence", f"{reason} A leak of {unseen} would not show."

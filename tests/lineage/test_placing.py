@@ -10,7 +10,8 @@ from smokyquartz.tokenizer.engine import Tokenizer
 
 def place(tokenizer, text):
     ids = [*tokenizer.encode(text), tokenizer.end]
-    return ids, placing.Placing(np.array(ids, "<u2"), np.frombuffer(text.encode(), "u1"), tokenizer)
+    tokens, data = np.array(ids, "<u2"), np.frombuffer(text.encode(), np.uint8)
+    return ids, placing.Placing(tokens, data, tokenizer.token_sizes, lambda: tokenizer)
 
 
 @pytest.fixture

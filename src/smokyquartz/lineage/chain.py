@@ -17,9 +17,13 @@ from smokyquartz.lineage.digests import (
 )
 from smokyquartz.lineage.exposure import Exposure
 from smokyquartz.lineage.origin import Origin, phase_keys
+from smokyquartz.locate import weight_files
+from smokyquartz.store.memo import Memo
 from smokyquartz.store.run import Run
+from smokyquartz.tokenizer.stage import weights_digest
 from smokyquartz.tokens.encode import encode_stage
 from smokyquartz.tokens.shards import batch_digest, read_pieces
+from smokyquartz.training.course import Course
 from smokyquartz.training.history import checkpoints_name, model_name
 from smokyquartz.workers import Workers, report_share
 
@@ -46,10 +50,9 @@ def check_chain(origin: Origin, workers: int | None) -> Verification:
         public = [] if origin.model else public_files(run)
         result.stored_files = compare([*stored, *public], "stored files")
         exposure = Exposure(origin) if "encode" in origin.specs else None
-        for stage, name, digest in _links(origin, exposure):
-            if origin.specs[stage].inputs.get(name) != digest:
-                raise DifferenceError(f"The stage '{stage}' was made from other than {name} here.")
+        _check_links(origin, exposure)
         if exposure:
+            result.unchecked += _check_start(exposure.course)
             result.steps = _check_batches(origin, exposure, workers)
     except DifferenceError as error:
         result.ok, result.difference = False, str(error)
@@ -69,19 +72,38 @@ def _addresses(origin: Origin) -> Iterator[str]:
                     yield from (f"{kind}/{f.name}" for f in sorted((store.root / kind).glob("*")))
 
 
-def _links(origin: Origin, exposure: Exposure | None) -> Iterator[tuple[str, str, str]]:
-    """A stage, the name of one of its inputs, and the digest that this has now."""
-    wanted: dict[str, dict[str, str]] = {}
-    if "dedup" in origin.specs:
-        corpus = origin.entry("dedup")
-        wanted["dedup"] = {CLEANED_TEXT: text_digest(origin.entry("clean"))}
-        if "index" in origin.specs and origin.specs["index"].inputs:
-            wanted["index"] = index_spec(corpus).inputs
-        if exposure:
-            wanted["encode"] = encode_stage(corpus, exposure.course.tokenizer).spec.inputs
-            wanted["train"] = exposure.course.spec().inputs
-    for stage in origin.specs:
-        yield from ((stage, name, digest) for name, digest in wanted.get(stage, {}).items())
+def _check_links(origin: Origin, exposure: Exposure | None) -> None:
+    """Each stage's key must hold the digests of what the stages before it now give."""
+    if "dedup" not in origin.specs:
+        return
+    corpus = origin.entry("dedup")
+    given = {
+        "dedup": {CLEANED_TEXT: text_digest(origin.entry("clean"))},
+        "index": index_spec(corpus).inputs,
+    }
+    if exposure:
+        given["encode"] = encode_stage(corpus, exposure.course.tokenizer).spec.inputs
+        given["train"] = exposure.course.spec().inputs
+    if "evaluate" in origin.specs:
+        given["evaluate"] = given["index"] | {
+            f"the model of '{model.spec.settings['name']}'": model.digest()
+            for model in origin.entry("train").parts
+        }
+    for stage, spec in origin.specs.items():
+        for name, digest in given.get(stage, {}).items():
+            if spec.inputs.get(name, digest) != digest:
+                raise DifferenceError(f"The stage '{stage}' was not made from {name} as it is now.")
+
+
+def _check_start(course: Course) -> list[str]:
+    """The weights that training started from. Gives their name if they are not to be found."""
+    if not (start := course.tokenizer.facts.get("start")):
+        return []
+    if not (course.start and all(map(Path.is_file, weight_files(course.start)))):
+        return ["model.start"]
+    if weights_digest(course.start, Memo()) != start["weights"]:
+        raise DifferenceError(f"The weights in {course.start}, which is model.start, have changed.")
+    return []
 
 
 def _check_batches(origin: Origin, exposure: Exposure, count: int | None) -> int:

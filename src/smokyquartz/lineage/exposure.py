@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from smokyquartz.store.files import Json
 from smokyquartz.text.kernel import Bytes, Offsets
 from smokyquartz.tokenizer.engine import Tokenizer
 from smokyquartz.tokenizer.stage import tokenizer_file
+from smokyquartz.tokens.encode import SIZES_FILE
 from smokyquartz.tokens.shards import CONVERSATIONS, TOKENS_FILE, TokenShard, token_shards
 from smokyquartz.training.course import open_course
 from smokyquartz.training.history import checkpoints_of, finished_models
@@ -52,6 +53,8 @@ class Exposure:
             for source, own in token_shards(self.course.encoded, TRAIN).items()
             for shard in own
         }
+        self._sizes = np.load(self.course.encoded.folder / SIZES_FILE)
+        self._tokenizer = cache(partial(Tokenizer, tokenizer_file(self.course.tokenizer)))
         self._offsets = lru_cache(256)(TokenShard.offsets)
         self._lines = cache(self._read_lines)
         self.seen_limits = lru_cache(2**14)(self._seen_limits)
@@ -128,11 +131,7 @@ class Exposure:
             return None
         at = start * np.dtype(shard.dtype).itemsize
         tokens = np.fromfile(shard.folder / TOKENS_FILE, shard.dtype, end - start, offset=at)
-        return Placing(tokens, document.text, self._tokenizer)
-
-    @cached_property
-    def _tokenizer(self) -> Tokenizer:
-        return Tokenizer(tokenizer_file(self.course.tokenizer))
+        return Placing(tokens, document.text, self._sizes, self._tokenizer)
 
     def _seen_limits(self, part: Part, until: Moment) -> Offsets:
         """For each document of a segment, the byte up to which it had been trained on."""

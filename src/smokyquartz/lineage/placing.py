@@ -1,5 +1,6 @@
 """Which bytes of a document each of its stored tokens stands for."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,15 +15,17 @@ _BLOCK = 1024  # tokens
 class Placing:
     """Worked out from the sizes of the tokens, so that nothing is encoded again."""
 
-    def __init__(self, tokens: NDArray[Any], text: Bytes, tokenizer: Tokenizer) -> None:
-        self._tokens, self._sizes, self._end = tokens, tokenizer.token_sizes, len(text)
+    def __init__(
+        self, tokens: NDArray[Any], text: Bytes, sizes: Offsets, tokenizer: Callable[[], Tokenizer]
+    ) -> None:
+        self._tokens, self._sizes, self._end = tokens, sizes, len(text)
         self._starts = self._block_starts()
         added = int(self._starts[-1]) - len(text)
-        if added == 1 and tokenizer.token_bytes(int(tokens[0])).startswith(b" "):
+        if added == 1 and tokenizer().token_bytes(int(tokens[0])).startswith(b" "):
             self._starts -= 1  # as Llama 2's tokenizer does, it put a space in front
         elif added:
             self._tokens = np.arange(len(tokens), dtype=np.int32)
-            self._sizes = _sizes_by_encoding(text, tokenizer)
+            self._sizes = _sizes_by_encoding(text, tokenizer())
             self._starts = self._block_starts()
 
     def _block_starts(self) -> Offsets:

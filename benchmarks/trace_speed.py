@@ -18,7 +18,7 @@ import numpy as np
 import orjson
 import pyarrow as pa
 import pyarrow.parquet as pq
-from measure import print_table, read_records
+from measure import megabytes, print_table, read_records
 
 import smokyquartz
 from smokyquartz.sources import shards
@@ -30,41 +30,41 @@ from smokyquartz.tokenizer.engine import Tokenizer
 from smokyquartz.training.course import open_course
 from smokyquartz.training.history import record_training
 
-TEXT_BYTES, QUERY_TOKENS, QUERIES = 10**9, 500, 30
+FILES, FILE_BYTES, QUERY_TOKENS, QUERIES = 256, 4 * 10**6, 500, 30
 UNSEEN = 10  # every tenth real document is kept out, for queries
 
 
-def spliced(texts: list[str], size: int, random: np.random.Generator) -> Iterator[str]:
+def spliced(texts: list[str], random: np.random.Generator) -> Iterator[bytes]:
+    """Lines of JSON, without end."""
     whole = view_texts(pa.array(["\n".join(texts)]))
     starts = split_units(whole).starts.astype(np.int64)
     runs_per_character = len(starts) / sum(map(len, texts)) / 4.5
-    while size > 0:
+    while True:
         runs = len(texts[random.integers(len(texts))]) * runs_per_character
         firsts = random.integers(len(starts) - 8, size=int(runs) + 1)
         lasts = firsts + random.integers(1, 9, len(firsts))
         text = read_spans(whole, Spans(firsts, starts[firsts], starts[lasts])).data
-        size -= len(text)
-        yield str(text.data, "utf-8")
+        yield orjson.dumps({"text": str(text.data, "utf-8")}) + b"\n"
 
 
 def write_text(real: dict[str, list[str]], folder: Path) -> None:
     random = np.random.default_rng(0)
-    sizes = {name: sum(len(text.encode()) for text in texts) for name, texts in real.items()}
-    for name, texts in real.items():
-        if not (folder / name).exists():
-            known = [text for number, text in enumerate(texts) if number % UNSEEN]
-            made = spliced(known, TEXT_BYTES * sizes[name] // sum(sizes.values()), random)
-            with (folder / "unfinished").open("wb") as file:
-                file.writelines(orjson.dumps({"text": text}) + b"\n" for text in made)
-            (folder / "unfinished").rename(folder / name)
+    sizes = np.cumsum([0, *map(megabytes, real.values())])
+    for name, files in zip(real, np.diff(np.round(FILES * sizes / sizes[-1])), strict=True):
+        lines = spliced([text for n, text in enumerate(real[name]) if n % UNSEEN], random)
+        (folder / name).mkdir(parents=True)
+        for number in range(int(files)):
+            with (folder / name / f"{number}.jsonl").open("wb") as file:
+                while file.tell() < FILE_BYTES:
+                    file.write(next(lines))
 
 
 def prepare(names: list[str], work: Path, run: Path, shard_bytes: int) -> None:
     tables = {
-        "sources": {name: {"path": name, "kind": "verbatim", "format": "json"} for name in names},
+        "sources": {name: {"path": f"raw/{name}", "kind": "verbatim"} for name in names},
         "dedup": {"enabled": False},
         "tokenizer": {"path": "tokenizer"},
-        "phases": [{"context": 4096, "batch_tokens": 2**17, "tokens": TEXT_BYTES // 2}],
+        "phases": [{"context": 4096, "batch_tokens": 2**17, "tokens": 500_000_000}],
     }
     with mock.patch.object(shards, "SHARD_BYTES", shard_bytes):
         smokyquartz.build(smokyquartz.parse_recipe(tables, work), run, until="encode")
@@ -106,9 +106,12 @@ def measure(run: Path, unseen: list[str]) -> list[object]:
     for text in queries(unseen[::-1], tokenizer):  # others than those that are timed
         found = trail.trace(text)
     assert any(hit.steps for span in found.spans for hit in span.documents)
+    index = Run(run).store.all_named("index")[0]
     command = [sys.executable, "-m", "smokyquartz", "trace", run, "--"]
     return [
-        len(list((run / "store/index-part").iterdir())),
+        len(index.parts),
+        f"{index.facts['text_bytes'] / 1e6:.0f}",
+        f"{index.facts['bytes'] / index.facts['text_bytes']:.2f}",
         milliseconds(trail.trace, new),
         milliseconds(trail.trace, copied),
         milliseconds(lambda text: trail.trace(text, step=100), new[:10]),
@@ -124,13 +127,15 @@ def main(data: Path, work: Path) -> None:
     work.mkdir(exist_ok=True)
     if not (work / "tokenizer").exists():
         smokyquartz.train_tokenizer(data / "corpus", work / "tokenizer")
-    write_text(real, work)
+    if not (work / "raw").exists():
+        write_text(real, work / "raw")
     unseen, rows = [text for texts in real.values() for text in texts[::UNSEEN]], []
-    for name, shard_bytes in {"usual": shards.SHARD_BYTES, "small": 3_900_000}.items():
+    for name, shard_bytes in {"usual": shards.SHARD_BYTES, "small": 5_700_000}.items():
         if not (work / name / "store/index").exists():
             prepare(list(real), work, work / name, shard_bytes)
         rows.append(measure(work / name, unseen))
-    print_table(["Shards", "Unseen text, ms", "Copied text", "With --step", "The command"], rows)
+    times = ["Unseen text, ms", "Copied text", "With --step", "The command"]
+    print_table(["Shards", "MB", "Index / text", *times], rows)
 
 
 if __name__ == "__main__":

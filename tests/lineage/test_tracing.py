@@ -1,6 +1,7 @@
 """Searches of segments that are made in memory, against a search of every place."""
 
 import re
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -56,8 +57,8 @@ def test_counts_and_documents_equal_those_of_a_brute_force_search(shards, phrase
         assert hit.exact == (hit.match == phrase.strip())
 
 
-@given(SHARDS, TEXTS, st.randoms())
-def test_spans_are_the_longest_matches_within_each_documents_limit(shards, text, random):
+@given(SHARDS, TEXTS, st.randoms(), st.integers(1, 5))
+def test_spans_are_the_longest_matches_within_each_documents_limit(shards, text, random, stride):
     parts, limits, seen = parts_of(shards), {}, []
     for part, texts in zip(parts, shards, strict=True):
         # Cut between units: a word that is read in part does not count as a shorter word.
@@ -69,7 +70,8 @@ def test_spans_are_the_longest_matches_within_each_documents_limit(shards, text,
         return sum(len(places(each, " ".join(some_units))) for each in seen)
 
     all_units, query = units(text), Query(text)
-    spans = best_spans(query, parts, limits.get, 99)
+    with mock.patch("smokyquartz.lineage.spans._STRIDE", stride):
+        spans = best_spans(query, parts, limits.get, 99)
     assert bool(spans) == any(count([unit]) for unit in all_units)
     tallies = Finder(parts, limits.get, True, False).tally(spans, 1)
     for span, tally in zip(spans, tallies, strict=True):

@@ -20,7 +20,7 @@ _SHORT_CHARACTERS = 240
 
 def one_line(text: str, most: int | None = _SHORT_CHARACTERS) -> str:
     """Safe to print, and unable to pass for a line of the output. The middle goes if it is long."""
-    text = re.sub(r"[ \t]{2,}|\t", " ", re.sub(r"\s*[\n\u2028\u2029]\s*", " ⏎ ", text))
+    text = re.sub(r"\s+", lambda space: " ⏎ " if "\n" in space[0] else " ", text)
     if most and len(text) > most:
         text = f"{text[: most * 2 // 3]} … {text[-most // 3 :]}"
     return printable(text)

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +13,8 @@ from smokyquartz.corpus import CorpusShard
 from smokyquartz.dedup.segments import cut
 from smokyquartz.lineage.exposure import Document, Exposure
 from smokyquartz.lineage.hiding import Cut, character_start, characters, passages
+from smokyquartz.lineage.placing import Placing
+from smokyquartz.text.kernel import Bytes
 from smokyquartz.lineage.results import Slice
 from smokyquartz.schema import TRAIN
 from smokyquartz.store.files import Json
@@ -25,35 +26,40 @@ _THREADS = 8  # a large batch draws on thousands of row groups, each of which mu
 def slices_of(
     pieces: Sequence[Piece], shards: Sequence[CorpusShard], exposure: Exposure, raw: bool
 ) -> list[Slice]:
-    by_shard = defaultdict[int, list[Piece]](list)
-    for piece in dict.fromkeys(pieces):
-        by_shard[piece.shard.number].append(piece)
+    by_shard = defaultdict[int, dict[int, list[Piece]]](dict)
+    for piece in pieces:
+        by_shard[piece.shard.number].setdefault(piece.document, []).append(piece)
+
+    def slice_shard(number: int) -> dict[Piece, Slice]:
+        wanted, slices = by_shard[number], {}
+        for place, row in _training_rows(shards[number], sorted(wanted)):
+            text = np.frombuffer(row["text"].encode(), np.uint8)
+            placing = exposure.placing(Document(number, place, text))
+            cuts = [Cut(text, row["language"], *_bounds(p, text, placing)) for p in wanted[place]]
+            for piece, own, shown in zip(wanted[place], cuts, _texts(cuts, raw), strict=True):
+                bounds = characters(text[: own.start]), characters(text[: own.end])
+                slices[piece] = Slice(row["id"], row["source"], *bounds, piece.length, shown)
+        return slices
+
     with ThreadPoolExecutor(_THREADS) as pool:
-        made = pool.map(partial(_slice_shard, shards, exposure, raw), by_shard.values())
-        slices = {piece: own for pairs in made for piece, own in pairs}
-    return [slices[piece] for piece in pieces]
+        made = {piece: s for slices in pool.map(slice_shard, by_shard) for piece, s in slices.items()}
+    return [made[piece] for piece in pieces]
 
 
-def _slice_shard(
-    shards: Sequence[CorpusShard], exposure: Exposure, raw: bool, pieces: Sequence[Piece]
-) -> list[tuple[Piece, Slice]]:
-    number, slices = pieces[0].shard.number, []
-    for place, row in _training_rows(shards[number], sorted({p.document for p in pieces})):
-        text = np.frombuffer(row["text"].encode(), np.uint8)
-        placing = exposure.placing(Document(number, place, text))
-        for piece in (piece for piece in pieces if piece.document == place):
-            start, end = 0, len(text)
-            if placing:
-                start = character_start(text, placing.byte_of(piece.start))
-                end = placing.byte_of(piece.start + piece.length)
-                while character_start(text, end) != end:
-                    end += 1
-            shown = str(text[start:end].data, "utf-8")
-            if not raw:
-                ((_, shown, _),) = passages([Cut(text, row["language"], start, end)], 0)
-            bounds = characters(text[:start]), characters(text[:end])
-            slices.append((piece, Slice(row["id"], row["source"], *bounds, piece.length, shown)))
-    return slices
+def _bounds(piece: Piece, text: Bytes, placing: Placing | None) -> tuple[int, int]:
+    """Its bytes, widened to whole characters."""
+    if not placing:
+        return 0, len(text)
+    end = placing.byte_of(piece.start + piece.length)
+    while character_start(text, end) != end:
+        end += 1
+    return character_start(text, placing.byte_of(piece.start)), end
+
+
+def _texts(cuts: Sequence[Cut], raw: bool) -> list[str]:
+    if raw:
+        return [str(each.text[each.start : each.end].data, "utf-8") for each in cuts]
+    return [shown for _, shown, _ in passages(cuts, 0)]
 
 
 def _training_rows(shard: CorpusShard, numbers: list[int]) -> Iterator[tuple[int, Json]]:

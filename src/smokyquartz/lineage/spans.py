@@ -14,6 +14,7 @@ from smokyquartz.text.units import split_units
 from smokyquartz.tokenizer.engine import valid_text
 
 MOST_CHARACTERS = 20_000
+_STRIDE = 32
 
 Limits = Callable[[Part], Offsets]  # the byte up to which each document is searched
 
@@ -54,16 +55,25 @@ class Query:
 def best_spans(query: Query, parts: Sequence[Part], limits: Limits, most: int) -> list[Wanted]:
     """None lies inside another match, and at least half of each is in no better one."""
     size, places = len(query.ids), np.arange(len(query.ids))
-    rests = Phrases(query.ids, places, np.full(size, size))
-    lengths, counts = np.zeros((2, size), np.int64)
-    for part in parts:
-        lows, highs = buckets(part.segment, query.ids)
-        counts += highs - lows
-        found = longest_openings(part.segment, rests, lows, highs, limits(part))
-        np.maximum(lengths, found, out=lengths)
+    stretches = [np.array(buckets(part.segment, query.ids)) for part in parts]
+    counts = sum((highs - lows for lows, highs in stretches), np.zeros(size, np.int64))
 
-    ends = places + lengths
-    firsts = np.flatnonzero((lengths > 0) & (np.diff(ends, prepend=0) > 0))
+    def match_ends(starts: Offsets) -> Offsets:
+        rests, lengths = Phrases(query.ids, starts, np.full(len(starts), size)), 0 * starts
+        for part, own in zip(parts, stretches, strict=True):
+            lows, highs = own.take(starts, axis=1)
+            found = longest_openings(part.segment, rests, lows, highs, limits(part))
+            np.maximum(lengths, found, out=lengths)
+        return starts + lengths
+
+    # Ends never fall, so those between two equal ones need no search. Or a long copy would be
+    # read again from each of its units.
+    marks = np.append(match_ends(places[::_STRIDE]), size)
+    ends = marks[places // _STRIDE]
+    open_places = places[(ends < marks[places // _STRIDE + 1]) & (places % _STRIDE > 0)]
+    ends[open_places] = match_ends(open_places)
+
+    firsts = np.flatnonzero((ends > places) & (np.diff(ends, prepend=0) > 0))
     total = max(sum(len(part.segment.suffixes) for part in parts), 1)
     nats = np.append(0, np.cumsum(np.log(total / np.maximum(counts, 1))))
     surprises = nats[ends] - nats[places]

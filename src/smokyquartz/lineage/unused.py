@@ -3,6 +3,7 @@
 So a new stage, or a new note in `run.json`, needs no change here to be safe.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -56,7 +57,7 @@ def unused_entries(run: Run, notes: Json) -> list[str]:
 
 def _mentioned(value: object) -> Iterator[str]:
     """The address of every spec in a JSON value, and every string that may be an address."""
-    if isinstance(value, str) and "/" in value and _stage(value) in _REMAKEABLE:
+    if isinstance(value, str) and re.fullmatch(r"[\w/-]+/[0-9a-f]{24}", value):
         yield value
     elif isinstance(value, dict) and value.keys() == _SPEC_KEYS:
         yield Spec(**value).address

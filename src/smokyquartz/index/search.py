@@ -47,10 +47,9 @@ def buckets(segment: Segment, ids: Words) -> tuple[Offsets, Offsets]:
     return lows, highs
 
 
-def longest_openings(
-    segment: Segment, phrases: Phrases, lows: Offsets, highs: Offsets, limits: Offsets
-) -> Offsets:
-    """How many of each phrase's first units occur together, given the `buckets` of the first."""
+def longest_openings(segment: Segment, phrases: Phrases, limits: Offsets) -> Offsets:
+    """How many of each phrase's first units occur together."""
+    lows, highs = buckets(segment, phrases.ids[phrases.starts])
     arrays = segment.text, segment.suffixes, character_table(), *phrases
     places, lengths = lows.copy(), np.zeros_like(lows)
     _bisect(*arrays, places, highs.copy(), False)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from smokyquartz.errors import QuartzError
 from smokyquartz.index.reader import Part
@@ -55,27 +56,9 @@ class Query:
 def best_spans(query: Query, parts: Sequence[Part], limits: Limits, most: int) -> list[Wanted]:
     """None lies inside another match, and at least half of each is in no better one."""
     size, places = len(query.ids), np.arange(len(query.ids))
-    stretches = [np.array(buckets(part.segment, query.ids)) for part in parts]
-    counts = sum((highs - lows for lows, highs in stretches), np.zeros(size, np.int64))
-
-    def match_ends(starts: Offsets) -> Offsets:
-        rests, lengths = Phrases(query.ids, starts, np.full(len(starts), size)), 0 * starts
-        for part, own in zip(parts, stretches, strict=True):
-            lows, highs = own.take(starts, axis=1)
-            found = longest_openings(part.segment, rests, lows, highs, limits(part))
-            np.maximum(lengths, found, out=lengths)
-        return starts + lengths
-
-    # Ends never fall, so those between two equal ones need no search. Or a long copy would be
-    # read again from each of its units.
-    marks = np.append(match_ends(places[::_STRIDE]), size)
-    ends = marks[places // _STRIDE]
-    open_places = places[(ends < marks[places // _STRIDE + 1]) & (places % _STRIDE > 0)]
-    ends[open_places] = match_ends(open_places)
-
+    ends = _match_ends(query.ids, parts, limits)
     firsts = np.flatnonzero((ends > places) & (np.diff(ends, prepend=0) > 0))
-    total = max(sum(len(part.segment.suffixes) for part in parts), 1)
-    nats = np.append(0, np.cumsum(np.log(total / np.maximum(counts, 1))))
+    nats = np.append(0, np.cumsum(_surprises(query.ids, parts)))
     surprises = nats[ends] - nats[places]
     chosen: dict[bytes, Wanted] = {}  # one that the text repeats is given once
     covered = np.zeros(size, bool)
@@ -86,3 +69,31 @@ def best_spans(query: Query, parts: Sequence[Part], limits: Limits, most: int) -
             span = query.wanted(first, own.stop, float(surprises[first]))
             chosen.setdefault(span.ids.tobytes(), span)
     return list(chosen.values())
+
+
+def _match_ends(ids: Words, parts: Sequence[Part], limits: Limits) -> Offsets:
+    """For each unit, where the longest match that starts with it ends."""
+
+    def search(starts: Offsets) -> Offsets:
+        rests, lengths = Phrases(ids, starts, np.full(len(starts), len(ids))), np.zeros_like(starts)
+        for part in parts:
+            np.maximum(lengths, longest_openings(part.segment, rests, limits(part)), out=lengths)
+        return starts + lengths
+
+    # Ends never fall, so those between two equal ones need no search. Otherwise a long copy would
+    # be read again from each of its units.
+    places = np.arange(len(ids))
+    marks = np.append(search(np.arange(0, len(ids), _STRIDE)), len(ids))
+    ends = marks[places // _STRIDE]
+    unknown = places[(ends < marks[places // _STRIDE + 1]) & (places % _STRIDE > 0)]
+    ends[unknown] = search(unknown)
+    return ends
+
+
+def _surprises(ids: Words, parts: Sequence[Part]) -> NDArray[np.float64]:
+    distinct, which = np.unique(ids, return_inverse=True)
+    counts, total = np.zeros(len(distinct), np.int64), 1
+    for part in parts:
+        lows, highs = buckets(part.segment, distinct)
+        counts, total = counts + highs - lows, total + len(part.segment.suffixes)
+    return np.log(total / np.maximum(counts[which], 1))

@@ -14,10 +14,10 @@ from smokyquartz.dedup.segments import cut
 from smokyquartz.lineage.exposure import Document, Exposure
 from smokyquartz.lineage.hiding import Cut, character_start, characters, passages
 from smokyquartz.lineage.placing import Placing
-from smokyquartz.text.kernel import Bytes
 from smokyquartz.lineage.results import Slice
 from smokyquartz.schema import TRAIN
 from smokyquartz.store.files import Json
+from smokyquartz.text.kernel import Bytes
 from smokyquartz.tokens.shards import Piece
 
 _THREADS = 8  # a large batch draws on thousands of row groups, each of which must be unpacked
@@ -42,7 +42,9 @@ def slices_of(
         return slices
 
     with ThreadPoolExecutor(_THREADS) as pool:
-        made = {piece: s for slices in pool.map(slice_shard, by_shard) for piece, s in slices.items()}
+        made = {
+            piece: s for slices in pool.map(slice_shard, by_shard) for piece, s in slices.items()
+        }
     return [made[piece] for piece in pieces]
 
 

@@ -105,3 +105,11 @@ def test_an_earlier_model_is_checked_against_its_own_inputs(project):
     (tokens / "train/tokens.bin").unlink()
     assert difference(run) is None
     assert difference(run, model=key) == f"{tokens}/train/tokens.bin is missing."
+
+
+def test_a_raw_file_that_was_edited_and_built_from_is_no_fault_of_the_earlier_model(project):
+    run, key = project / "run", Run(project / "run").last_phases["long"]
+    edit(project / "raw/zh.jsonl", "的", "地")
+    smokyquartz.build(project / "recipe.toml", run, until="dedup", retrain=True, progress=False)
+    result = smokyquartz.verify(run, model=key, progress=False)
+    assert (result.ok, result.unchecked) == (True, ["zh/zh.jsonl"])

@@ -44,7 +44,7 @@ def _render(result: "Verification") -> "RenderableType":
         lines.append(
             warning(
                 f"Not checked: {counted(len(away), 'raw file')}, such as {away[0]}. They are "
-                "remote, or not where the last build read them. A build finds them again."
+                "remote, replaced, or not where a build last read them."
             )
         )
     return Group(*lines)

@@ -38,7 +38,9 @@ class Verification:
     raw_files: int = 0  # these three count what was found to be right
     stored_files: int = 0
     steps: int = 0
-    unchecked: list[str] = field(default_factory=list)  # raw files that are remote or have moved
+    unchecked: list[str] = field(
+        default_factory=list
+    )  # raw files that are remote, gone or replaced
 
 
 def check_chain(origin: Origin, workers: int | None) -> Verification:
@@ -52,7 +54,7 @@ def check_chain(origin: Origin, workers: int | None) -> Verification:
         exposure = Exposure(origin) if "encode" in origin.specs else None
         _check_links(origin, exposure)
         if exposure:
-            result.unchecked += _check_start(exposure.course)
+            result.unchecked += _check_start(exposure.course, run.memo)
             result.steps = _check_batches(origin, exposure, workers)
     except DifferenceError as error:
         result.ok, result.difference = False, str(error)
@@ -95,14 +97,15 @@ def _check_links(origin: Origin, exposure: Exposure | None) -> None:
                 raise DifferenceError(f"The stage '{stage}' was not made from {name} as it is now.")
 
 
-def _check_start(course: Course) -> list[str]:
+def _check_start(course: Course, memo: Memo) -> list[str]:
     """The weights that training started from. Gives their name if they are not to be found."""
     if not (start := course.tokenizer.facts.get("start")):
         return []
-    if not (course.start and all(map(Path.is_file, weight_files(course.start)))):
+    file = memo.place(start["weights"])
+    if not (file and all(map(Path.is_file, weight_files(file.parent)))):
         return ["model.start"]
-    if weights_digest(course.start, Memo()) != start["weights"]:
-        raise DifferenceError(f"The weights in {course.start}, which is model.start, have changed.")
+    if weights_digest(file.parent, Memo()) != start["weights"]:
+        raise DifferenceError(f"The weights in {file.parent}, which is model.start, have changed.")
     return []
 
 

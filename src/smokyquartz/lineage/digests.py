@@ -28,10 +28,13 @@ class Expected(NamedTuple):
 def raw_files(origin: Origin) -> tuple[list[Expected], list[str]]:
     """The user's files that are where a build last read them, and the names of the others."""
     inputs = {name: d for spec in origin.specs.values() for name, d in spec.inputs.items()}
+    latest = origin.run.note("stages")["clean"]["inputs"]
     sources = tuple(f"{name}/" for name in origin.specs["clean"].settings["sources"])
     here, elsewhere = [], []
     for name, digest in inputs.items():
-        if (path := origin.run.memo.place(name)) and path.is_file():
+        path = origin.run.memo.place(f"{name} {digest}")
+        # An earlier model's file may since have been edited and built from, which is no damage.
+        if path and path.is_file() and latest.get(name, digest) == digest:
             here.append(Expected(path, f"The raw file {path}", digest))
         elif path or name.startswith(sources):
             elsewhere.append(name)

@@ -40,7 +40,7 @@ class Memo:
         return self.recall(f"sha256 {path.absolute()}", stamp(path), lambda: digest_file(path))
 
     def note_place(self, name: str, path: Path) -> None:
-        """Where the file is that keys know by this name, so that it can be verified."""
+        """Where the file is that keys know by this name or digest, so that it can be verified."""
         if file := self._file:
             self.recall(
                 f"place {name}",

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 from measure import cpu_seconds, print_table
-from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerFast
 
 import smokyquartz
 from smokyquartz.sources.conversations import Turn, turns_of
@@ -22,7 +22,9 @@ INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def beside_transformers(file: Path, talks: list[list[Turn]]) -> list[str]:
-    ours, theirs = ChatTemplate(Tokenizer(file)), AutoTokenizer.from_pretrained(file.parent)
+    # The generic class runs tokenizer.json as it is written, and is the one that exports name.
+    ours = ChatTemplate(Tokenizer(file))
+    theirs = PreTrainedTokenizerFast.from_pretrained(file.parent)
     messages = [[turn._asdict() for turn in talk] for talk in talks]
     has_mask = "endgeneration" in ours.text
     options = {"chat_template": ours.text, "return_assistant_tokens_mask": has_mask}

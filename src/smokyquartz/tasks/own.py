@@ -40,7 +40,8 @@ def read_questions(path: Path) -> Content:
             item = choice(subject, index, q.text, q.options, right)
         splits.setdefault(q.split, []).append(replace(item, context=q.context))
     if "test" not in splits:
-        raise QuartzError(f"{path} has no question to score: none has the split `test`, or none.")
+        why = "all its rows have the split dev or val" if splits else "it has no rows"
+        raise QuartzError(f"{path} has no question to score, since {why}.")
     return Content(splits)
 
 

@@ -37,6 +37,8 @@ def parse_question(row: int, record: Json) -> Question:
     text = _text(fields.get("question"))
     answers = tuple(filter(None, _texts(fields.get("answer", fields.get("answers")))))
     for name, value in (("question", text), ("answer", answers)):
+        if not value and name in fields:
+            raise ValueError(f"the `{name}` of row {row} is empty. Fill it in, or drop the row")
         if not value:
             raise ValueError(
                 f"row {row} has no `{name}`. Its fields are: {', '.join(fields)[:200]}. "

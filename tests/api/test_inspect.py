@@ -4,10 +4,11 @@ import json
 import tomllib
 
 import pytest
+from chat_support import write_talk
 from reading_support import PROSE
-from support import quartz, write_jsonl
+from support import quartz, sample_texts, write_jsonl
 
-from smokyquartz import QuartzError, build, clean, init, inspect, load_recipe
+from smokyquartz import QuartzError, build, clean, init, inspect, load_recipe, plan
 from smokyquartz.inspection.sizing import Machine, choose_sizes
 
 MENU = "Home\nAbout us\nLog in\nShare on Facebook\nPrivacy Policy | Terms of Use\n"
@@ -82,6 +83,12 @@ def test_init_writes_a_recipe_that_finds_its_files_from_where_it_is(tmp_path):
         load_recipe(tmp_path / "a/r.toml"), tmp_path / "run", until="encode", progress=False
     )
     assert built.stages["dedup"].facts["sources"]["zh"]["documents"] == 1
+
+
+def test_init_gives_conversations_a_phase_of_their_own(tmp_path):
+    paths = [write_jsonl(tmp_path / "en/en.jsonl", sample_texts("en")), write_talk(tmp_path)]
+    base, chat = plan(init(paths, tmp_path / "recipe.toml", progress=False).path).phases
+    assert (base.chat, chat.chat, len(chat.source_shares)) == (False, True, 1)
 
 
 def test_init_overwrites_nothing_and_refuses_a_source_that_would_be_empty(tmp_path):

@@ -12,6 +12,7 @@ from smokyquartz.store.files import Json
 
 _PARTS = {"zh": "chinese", "code": "code"}  # of the tokenizer; other languages go with English
 _COMMON = 0.05
+_CHAT, _CHAT_CONTEXT = "chat", 2048  # which holds nearly all of the usual conversations
 
 
 def draft_recipe(
@@ -31,7 +32,10 @@ def draft_recipe(
     for name, keys in sources.items():
         lines += ["", *_source(name, keys, profiles[name])]
     groups = dict.fromkeys(_group(profile) or name for name, profile in profiles.items())
-    lines += _training(choose_sizes(text_bytes, machine), machine, dict.fromkeys(groups, 1))
+    mix = {group: 1 for group in groups if group != _CHAT} or {_CHAT: 1}
+    lines += _training(sizes := choose_sizes(text_bytes, machine), machine, mix)
+    if _CHAT in groups and _CHAT not in mix:
+        lines += _chat_phase(sizes)
     return "\n".join(lines) + "\n"
 
 
@@ -51,6 +55,8 @@ def _comment(text: str) -> str:
 
 
 def _group(profile: Profile) -> str | None:
+    if next(iter(profile.kinds), None) == _CHAT:
+        return _CHAT
     language, share = next(iter(profile.kept_text_by_language.items()), ("", 0))
     return language if share > 2 / 3 else None
 
@@ -101,3 +107,11 @@ def _training(sizes: Sizes, machine: Machine, mix: Mapping[str, int]) -> Iterato
     epochs = tokens / max(sizes.data_tokens, 1)
     yield f"steps = {sizes.steps}  # {tokens / 1e6:,.1f}M tokens, about {epochs:.1f} times the data"
     yield f"# mix = {_toml(dict(mix))}  # unset, each source has its natural share"
+
+
+def _chat_phase(sizes: Sizes) -> Iterator[str]:
+    yield ""
+    yield "[[phases]]  # one pass over the conversations, which the first phase leaves out"
+    yield 'name = "chat"'
+    yield f"context = {max(sizes.context, _CHAT_CONTEXT)}  # longer ones are left out"
+    yield f"mix = {_toml({_CHAT: 1})}"

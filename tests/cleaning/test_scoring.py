@@ -7,6 +7,7 @@ from support import quartz, rows, write_jsonl
 
 import smokyquartz
 from smokyquartz import QuartzError, build, parse_recipe
+from smokyquartz.cleaning.scoring import scorer_of
 from smokyquartz.sources import shards
 
 SELLING = {ARTICLE: " Our shop has lovely sofas at low prices.", ESSAY: "本店的沙发又好看又便宜。"}
@@ -101,6 +102,14 @@ def test_a_carried_score_is_ranked_over_all_shards_among_what_other_rules_keep(f
 def test_mistakes_are_named(folder, quality, settings, message):
     with pytest.raises(QuartzError, match=message):
         run(folder, quality, **settings)
+
+
+def test_conversations_are_not_raw_web_text(folder):
+    talks = [{"instruction": "Describe it.", "output": text} for text in texts(SELLING, 5)]
+    write_jsonl(folder / "talk.jsonl", talks)
+    sources = {name: {"path": f"{name}.jsonl"} for name in ("good", "web", "talk")}
+    scorer = scorer_of(parse_recipe({"sources": sources, "quality": {"good": "good"}}, folder))
+    assert [learnt["other"] for learnt in scorer.facts["languages"].values()] == [80, 80]
 
 
 def test_a_rule_on_a_language_that_was_not_learnt_is_refused(folder):

@@ -132,6 +132,8 @@ def _examples(
     count = -(-quality.sample // among)
     records = sample_source(name, source, folder, count, count * _BYTES_PER_DOCUMENT).records
     records = records.filter(records["fault"].is_null())
+    if side == "raw" and not quality.raw:  # a source that states no kind may turn out to be chat
+        records = records.filter(pc.equal(records["kind"], "web"))
     targets = np.full(len(records), float(side == "good"))
     if quality.label:
         targets = field_scores(records["meta"], quality.label, quality.good_labels)

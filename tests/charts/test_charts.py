@@ -1,13 +1,23 @@
 """Charts are well-formed, draw values where they belong, and keep names as text."""
 
 import math
+import re
 from xml.etree.ElementTree import fromstring
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from smokyquartz.charts import Interval, Line, Link, bar_chart, difference_chart, line_chart
+from smokyquartz.charts import (
+    Interval,
+    Line,
+    Link,
+    bar_chart,
+    difference_chart,
+    histogram_chart,
+    largest_colours,
+    line_chart,
+)
 from smokyquartz.charts.axes import axis_over
 
 LABELS = {"title": "t", "x_label": "x", "y_label": "y"}
@@ -63,6 +73,22 @@ def test_bars_share_a_scale_and_a_colour_for_each_name():
     assert float(b.get("width")) == pytest.approx(1.5 * float(other_b.get("width")), abs=0.2)
     assert float(b.get("x")) == pytest.approx(float(a.get("x")) + float(a.get("width")), abs=0.2)
     assert a.get("fill") != b.get("fill") == other_b.get("fill")
+
+
+def test_parts_beyond_the_largest_are_drawn_as_one():
+    parts = {"a": 1, "b": 9, "c": 2, "d": 5}
+    svg = bar_chart({"x": parts}, title="t", written=str, colours=largest_colours(parts, 3))
+    hints = [bar[0].text for bar in shapes(svg, "rect") if len(bar)]
+    assert hints == ["x, b: 9", "x, d: 5", "x, others: 3"]
+
+
+def test_a_histogram_has_logarithmic_heights_and_no_bar_for_nothing():
+    edges, whole, part = [0, 1, 2, 3], [1, 10, 100], [0, 0, 100]
+    svg = histogram_chart(edges, whole, part, title="t", marks=[2], log_x=False)
+    tops = [re.findall(r"V([\d.]+)H", path.get("d")) for path in shapes(svg, "path")]
+    (one, ten, hundred), (kept,) = (map(float, own) for own in tops)
+    assert one - ten == pytest.approx(ten - hundred, abs=0.2)
+    assert kept == hundred < ten
 
 
 def test_only_an_interval_that_excludes_zero_has_colour():

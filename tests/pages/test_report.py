@@ -84,7 +84,11 @@ def test_the_tables_agree_with_the_run(page, hostile_run):
     assert table(page, "at the end of a phase")["en"]["Bits/byte, long"] == f"{held_out:.3f}"
     assert table(page, "Scores of long.")["quiz"]["Chance"] == "50.0"
     assert table(page, "Overlap:")["quiz"]["Found"] == "1"
-    assert table(page, "The loss test of long")["Verdict"]["quiz"] == "too few items"
+    loss = json.loads((hostile_run / "evaluation/scores.json").read_text())["long"]["quiz"]["loss"]
+    shown = {name: row["quiz"] for name, row in table(page, "The loss test of long").items()}
+    assert shown["Test split"] == f"{loss['test']['loss']:.3f}"
+    assert shown["Test − non-test"].startswith(f"{loss['delta_split']:+.3f} (")
+    assert shown["Verdict"] == "too few items"
     assert 0.5 < float(table(page, "An AUC of 0.5")["zh"]["Held-out AUC"]) <= 1
 
 
@@ -92,7 +96,7 @@ def test_the_figures_are_drawn_and_mark_the_phase_and_the_change(page):
     titles = page.locator(".chart > title").all_text_contents()
     assert {"units", "score", "Compression", "Loss by position"} <= set(titles)
     loss = page.locator(".chart", has_text="Training loss")
-    assert loss.locator(".mark").all_text_contents() == ["rate 0.002", "long"]
+    assert loss.locator(".mark").all_text_contents() == ["peak rate 0.002", "long"]
     lines = loss.locator("polyline").evaluate_all("all => all.map(line => line.points.length)")
     assert lines == [16, 2]
 

@@ -6,7 +6,14 @@ from smokyquartz.charts import canvas
 from smokyquartz.charts.canvas import add, label, shortened, text_width
 
 _ROW, _BAR = 24, 17
+_OTHERS = "others"
 _PALE = {canvas.COLOURS[number] for number in (1, 3, 4, 7, 9)}  # black reads better on these
+
+
+def largest_colours(sizes: Mapping[str, float], most: int = len(canvas.COLOURS)) -> dict[str, str]:
+    """For the largest names, in that order. If there are too many, the last is for the others."""
+    names = sorted(sizes, key=lambda name: -sizes[name])
+    return canvas.colours_of(names if len(names) <= most else [*names[: most - 1], _OTHERS])
 
 
 def bar_chart(
@@ -20,10 +27,12 @@ def bar_chart(
     """`rows` gives each bar's parts by name, and `written` the text for an amount.
 
     A bar ends in its total. With `shares`, all have the same, and each part shows its own amount.
+    The parts are in the order of `colours`, and those that it does not name are drawn as one.
     """
     svg = canvas.new_chart(title)
-    used = [name for parts in rows.values() for name, amount in parts.items() if amount > 0]
     colours = colours or canvas.colours_of(name for parts in rows.values() for name in parts)
+    rows = {row: _folded(parts, colours) for row, parts in rows.items()}
+    used = {name for parts in rows.values() for name, amount in parts.items() if amount > 0}
     totals = {row: sum(parts.values()) for row, parts in rows.items()}
     left = min(max(map(text_width, rows), default=0), canvas.WIDTH * 0.4) + 12
     right = 0 if shares else max(map(text_width, map(written, totals.values())), default=0) + 10
@@ -47,3 +56,9 @@ def bar_chart(
     shown = {name: colour for name, colour in colours.items() if name in used}
     bottom = canvas.legend(svg, shown, _ROW * (len(rows) + 1) + 6, canvas.WIDTH)
     return canvas.finished(svg, canvas.WIDTH, bottom + 2)
+
+
+def _folded(parts: Mapping[str, float], colours: Mapping[str, str]) -> dict[str, float]:
+    others = sum(amount for name, amount in parts.items() if name not in colours)
+    named = {name: amount for name, amount in parts.items() if name in colours}
+    return named | {_OTHERS: named.get(_OTHERS, 0) + others}

@@ -28,7 +28,7 @@ def colours_of(names: Iterable[str]) -> dict[str, str]:
 
 
 def text_width(text: str) -> float:
-    return cell_len(printable(text)) * _CELL
+    return (cell_len(printable(text)) + sum(map(text.count, "mwMW%")) / 2) * _CELL
 
 
 def shortened(text: str, width: float) -> str:

@@ -5,16 +5,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import cycle, islice
 
 from smokyquartz.amounts import brief, measured, percent
-from smokyquartz.charts import bar_chart
-from smokyquartz.charts.canvas import colours_of
+from smokyquartz.charts import bar_chart, largest_colours
 from smokyquartz.cleaning.policy import Rule
 from smokyquartz.reporting.blocks import Block, Figure, Quote, Quotes, Table
-from smokyquartz.reporting.corpus import folded, size, with_few_parts
+from smokyquartz.reporting.corpus import raw_sizes, size
 from smokyquartz.reporting.outputs import Outputs
 from smokyquartz.reporting.removals import Removed, read_removals, removed_by_rule
 
 _EXAMPLES = 3  # for each rule, from as many sources as there are
-_LEAST_BARS = 6
+_BARS = 6
 MOST_RULES = 100  # a user's function can give a new reason for every record
 _STEPS = {
     "same_url": "Same URLs",
@@ -33,17 +32,15 @@ _NO_THRESHOLD = {
 
 def cleaning_blocks(outputs: Outputs) -> Iterator[Block]:
     steps, removed = _sizes_by_step(outputs), removed_by_rule(outputs)
-    left = with_few_parts({step: outputs.by_group(sizes) for step, sizes in steps.items()})
-    colours = colours_of(name for parts in left.values() for name in parts)
+    left = {step: outputs.by_group(sizes) for step, sizes in steps.items()}
+    colours = largest_colours(left["Raw"])
     charts = [bar_chart(left, title="Text left after each step", written=size, colours=colours)]
-    if removed:
-        commonest = islice(removed.items(), max(len(steps), _LEAST_BARS))
-        gone = {r: folded(outputs.by_group(own.by_source), colours) for r, own in commonest}
+    if gone := {r: outputs.by_group(own.by_source) for r, own in islice(removed.items(), _BARS)}:
         charts.append(bar_chart(gone, title="Records removed", written=brief, colours=colours))
     raw, *_, last = (sum(sizes.values()) for sizes in steps.values())
     yield Figure(
-        f"The corpus after each step of cleaning, which leave {percent(last / max(raw, 1))} of the "
-        "raw text, and the rules that removed most. A removed record counts with all its raw text.",
+        "The corpus after each step of cleaning, and the rules that removed most. In the end "
+        f"{percent(last / max(raw, 1))} of the raw text is left.",
         charts,
     )
     yield _step_table(steps)
@@ -58,7 +55,7 @@ def _sizes_by_step(outputs: Outputs) -> dict[str, dict[str, int]]:
     cleaned, unique = outputs.facts("clean", "sources"), outputs.facts("dedup", "sources")
     left = {name: source["kept_bytes"] for name, source in cleaned.items()}
     steps = {
-        "Raw": {name: source["bytes"] for name, source in cleaned.items()},
+        "Raw": raw_sizes(outputs),
         "Rules": {
             name: source["bytes"] - sum(tally["bytes"] for tally in source["removed"].values())
             for name, source in cleaned.items()
@@ -136,7 +133,7 @@ def edit_table(outputs: Outputs) -> Table:
             edits.setdefault(name, Counter()).update(tally)
     largest_first = sorted(edits.items(), key=lambda item: -item[1]["bytes"])
     return Table(
-        "The edits in kept documents. Each can be undone from the run's audit folder.",
+        "The edits in kept documents. Each can be undone.",
         ["Edit"],
         ["Times", "Text cut"],
         [[name, f"{n['edits']:,}", size(max(n["bytes"], 0))] for name, n in largest_first],

@@ -1,53 +1,46 @@
 """What the corpus holds: the paper's Figure 1."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
 
 from rich.filesize import decimal
 
 from smokyquartz.amounts import brief, percent
-from smokyquartz.charts import bar_chart
-from smokyquartz.charts.canvas import COLOURS
+from smokyquartz.charts import bar_chart, largest_colours
 from smokyquartz.reporting.blocks import Block, Figure, Table
 from smokyquartz.reporting.outputs import Outputs
 
 _LANGUAGES = {"zh": "Chinese", "en": "English", "und": "unknown"}
-
-Stacks = Mapping[str, Mapping[str, float]]
+_MOST_LANGUAGES = 6
 
 
 def size(amount: float) -> str:
     return decimal(round(amount))
 
 
-def with_few_parts(rows: Stacks, most: int = len(COLOURS)) -> dict[str, Counter[str]]:
-    """The largest parts of the bars, in that order, and the rest as one."""
-    totals = sum(map(Counter, rows.values()), Counter[str]())
-    named = dict(totals.most_common(most if len(totals) <= most else most - 1))
-    return {row: folded(parts, named) for row, parts in rows.items()}
-
-
-def folded(parts: Mapping[str, float], named: Iterable[str]) -> Counter[str]:
-    """The parts with these names, in their order, and the rest as `others`."""
-    fewer = Counter(dict.fromkeys(named, 0))
-    for name, amount in parts.items():
-        fewer.update({name if name in fewer else "others": amount})
-    return fewer
+def raw_sizes(outputs: Outputs) -> dict[str, int]:
+    """Colours go by these, so that a source or a group has the same one in every figure."""
+    return {name: source["bytes"] for name, source in outputs.facts("clean", "sources").items()}
 
 
 def corpus_blocks(outputs: Outputs) -> Iterator[Block]:
-    largest_first = sorted(outputs.kept, key=lambda name: -outputs.kept[name]["bytes"])
-    by_source = with_few_parts({name: _languages(outputs, name) for name in largest_first}, 6)
-    charts = [bar_chart(by_source, title="Text by source", written=size)]
-    if "dedup" not in outputs.stages:
-        yield Figure("The text of each source after cleaning, before deduplication.", charts)
+    colours = largest_colours(_all_languages(outputs), _MOST_LANGUAGES)
+
+    def chart(title: str, row_of: Callable[[str], str]) -> str:
+        rows = defaultdict[str, Counter[str]](Counter)
+        for name in outputs.kept:
+            rows[row_of(name)].update(_languages(outputs, name))
+        largest_first = dict(sorted(rows.items(), key=lambda row: -row[1].total()))
+        return bar_chart(largest_first, title=title, written=size, colours=colours)
+
+    by_source = chart("Text by source", str)
+    if "dedup" in outputs.stages:
+        yield Figure(
+            f"The corpus by source and language: {language_shares(outputs)}.",
+            [by_source, chart("Text by kind", lambda name: outputs.kept[name]["kind"])],
+        )
     else:
-        by_kind: dict[str, Counter[str]] = {}
-        for name in largest_first:
-            by_kind.setdefault(outputs.kept[name]["kind"], Counter()).update(by_source[name])
-        by_kind = dict(sorted(by_kind.items(), key=lambda item: -item[1].total()))
-        charts.append(bar_chart(by_kind, title="Text by kind", written=size))
-        yield Figure(f"The corpus by source and language: {language_shares(outputs)}.", charts)
+        yield Figure("The text of each source after cleaning, before deduplication.", [by_source])
     yield source_table(outputs)
 
 
@@ -56,8 +49,12 @@ def _languages(outputs: Outputs, source: str) -> dict[str, int]:
     return {_LANGUAGES.get(code, code): tally["bytes"] for code, tally in tallies.items()}
 
 
+def _all_languages(outputs: Outputs) -> Counter[str]:
+    return sum((Counter(_languages(outputs, name)) for name in outputs.kept), Counter())
+
+
 def language_shares(outputs: Outputs) -> str:
-    sizes = sum((Counter(_languages(outputs, name)) for name in outputs.kept), Counter[str]())
+    sizes = _all_languages(outputs)
     shares = (f"{percent(part / sizes.total())} {name}" for name, part in sizes.most_common(4))
     return f"{', '.join(shares)}, by bytes" if sizes else "it is empty"
 

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 from smokyquartz.amounts import brief, percent
-from smokyquartz.charts import bar_chart
+from smokyquartz.charts import bar_chart, largest_colours
 from smokyquartz.reporting.blocks import Block, Figure, Table
-from smokyquartz.reporting.corpus import Stacks, with_few_parts
+from smokyquartz.reporting.corpus import raw_sizes
 from smokyquartz.reporting.outputs import Outputs
 from smokyquartz.tokens.phases import PhasePlan
 
@@ -20,15 +21,14 @@ def mix_blocks(outputs: Outputs) -> Iterator[Block]:
         mixes[f"{plan.name}, asked"] = plan.source_shares
         mixes[f"{plan.name}, trained"] = {s: n / sum(tokens.values()) for s, n in tokens.items()}
 
-    views: dict[str, Stacks] = {"Tokens by source": mixes}
+    bars = partial(bar_chart, written="{:.0%}".format, shares=True)
+    charts = [bars(mixes, title="Tokens by source", colours=largest_colours(raw_sizes(outputs)))]
     if (by_group := {name: outputs.by_group(mix) for name, mix in mixes.items()}) != mixes:
-        views = {"Tokens by group": by_group, **views}
+        colours = largest_colours(outputs.by_group(raw_sizes(outputs)))
+        charts.insert(0, bars(by_group, title="Tokens by group", colours=colours))
     yield Figure(
         "Shares of each phase's tokens, as the recipe asked for them and as its batches had them.",
-        [
-            bar_chart(with_few_parts(view), title=title, written="{:.0%}".format, shares=True)
-            for title, view in views.items()
-        ],
+        charts,
     )
 
     trained = sum((Counter(phase["tokens"]) for phase in phases.values()), Counter[str]())

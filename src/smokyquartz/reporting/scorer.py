@@ -1,12 +1,13 @@
 """What the quality scorer has learnt."""
 
 from collections.abc import Iterator
+from itertools import zip_longest
 
 from smokyquartz.cleaning.masking import mask_text
 from smokyquartz.reporting.blocks import Block, Table
 from smokyquartz.reporting.outputs import Outputs
 
-_GRAMS = 20
+_GRAMS = 12
 
 
 def scorer_blocks(outputs: Outputs) -> Iterator[Block]:
@@ -19,9 +20,10 @@ def scorer_blocks(outputs: Outputs) -> Iterator[Block]:
         ["Good documents", "Other documents", "Held-out AUC"],
         [[n, f"{s['good']:,}", f"{s['other']:,}", f"{s['auc']:.3f}"] for n, s in languages.items()],
     )
-    rows = [
-        [name, *(" · ".join(map(mask_text, own[side][:_GRAMS])) for side in ("for", "against"))]
+    columns = {
+        f"{name}, {side}": map(mask_text, own[side][:_GRAMS])
         for name, own in languages.items()
-    ]
-    sides = ["Language", "Raise the score", "Lower the score"]
-    yield Table("The scorer's most telling n-grams.", sides, [], rows)
+        for side in ("for", "against")
+    }
+    rows = [*zip_longest(*columns.values(), fillvalue="")]
+    yield Table("The n-grams that tell most for and against a text.", [*columns], [], rows)

@@ -10,7 +10,7 @@ from smokyquartz.reporting.outputs import Outputs
 from smokyquartz.store.files import Json
 
 _LOSSES = {"non_test": "Non-test split", "test": "Test split", "general": "General text"}
-_DELTAS = {"delta_split": "Test − non-test", "delta_domain": "Non-test − general"}
+_DELTA = "{:+.3f} ({:+.3f} to {:+.3f})"
 
 
 def score_blocks(outputs: Outputs) -> Iterator[Block]:
@@ -34,8 +34,8 @@ def _over_chance(scores: Json) -> Interval:
 
 def benchmark_tables(results: Results) -> Iterator[Table]:
     notes = [
-        "They are in percent, but for bits per byte.",
-        "The clean score is on the items that the training text does not hold.",
+        "All but bits per byte are in percent.",
+        "The clean score leaves out the items that the training text holds.",
         *remarks(results),
     ]
     for number, (title, names, amounts, rows) in enumerate(score_tables(results)):
@@ -74,21 +74,26 @@ def leakage_tables(outputs: Outputs, results: Results) -> Iterator[Table]:
 
 
 def _loss_table(phase: str, tests: dict[str, Json]) -> Table:
-    def loss(test: Json, key: str) -> str:
-        return f"{test[key]['loss']:.3f}" if test[key] else "-"
-
-    def delta(test: Json, key: str) -> str:
-        if test[key] is None:
-            return "-"
-        return "{:+.3f} ({:+.3f} to {:+.3f})".format(test[key], *test["intervals"][key])
-
-    rows = [[name, *(loss(test, key) for test in tests.values())] for key, name in _LOSSES.items()]
-    rows += [[name, *(delta(t, key) for t in tests.values())] for key, name in _DELTAS.items()]
+    columns = [_loss_cells(test) for test in tests.values()]
     return Table(
         f"The loss test of {phase}, in nats per token on each question with its answer, with 95% "
-        "intervals. No evidence of leakage is not proof that there is none.",
+        "intervals. The verdict rests on texts of equal length."
+        + "".join(f" {task}: {test['reason']}" for task, test in tests.items()),
         ["Loss"],
         [*tests],
-        rows,
+        [[name, *(cells[name] for cells in columns)] for name in columns[0]],
         ["Verdict", *(test["verdict"] for test in tests.values())],
     )
+
+
+def _loss_cells(test: Json) -> dict[str, str]:
+    def delta(key: str) -> str:
+        return "-" if test[key] is None else _DELTA.format(test[key], *test["intervals"][key])
+
+    fair = test["at_equal_length"].get("delta_split")
+    return {
+        **{name: f"{test[key]['loss']:.3f}" if test[key] else "-" for key, name in _LOSSES.items()},
+        "Non-test − general": delta("delta_domain"),
+        "Test − non-test": delta("delta_split"),
+        "At equal length": _DELTA.format(fair["value"], fair["low"], fair["high"]) if fair else "-",
+    }

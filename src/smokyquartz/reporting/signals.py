@@ -41,8 +41,9 @@ def signal_blocks(outputs: Outputs) -> Iterator[Block]:
         basis = "all" if (weights == 1).all() else "a sample of"
         yield Figure(
             f"Records by signal before cleaning (orange) and after it (blue), from {basis} "
-            f"{len(sample):,} records of the sources that are judged by it. Dashed lines are "
-            "thresholds, which differ by kind and language. Heights are logarithmic.",
+            f"{len(sample):,} records. A signal of a rule is shown for the sources that have the "
+            "rule. Dashed lines are thresholds, which differ by kind and language. Heights are "
+            "logarithmic.",
             charts,
         )
         names = [f"{at}, {when}" for when in ("before", "after") for at in ("1%", "Median", "99%")]

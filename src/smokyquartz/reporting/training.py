@@ -16,7 +16,7 @@ from smokyquartz.training.metrics import METRICS_FILE
 
 _POINTS = 300  # of a curve over all phases
 _LEAST_POINTS = 20  # of one phase
-_LINES_A_CHART = 6
+_LINES_A_CHART = 8
 
 
 def training_blocks(outputs: Outputs) -> Iterator[Block]:
@@ -45,8 +45,8 @@ def training_blocks(outputs: Outputs) -> Iterator[Block]:
     if lines := [*_position_lines(phases)]:
         x, y = "Position in the window, up to", "Held-out loss, nats per token"
         yield Figure(
-            "Loss by position, after each phase. It falls as far as the model can use more "
-            "context. Only long documents reach the later positions.",
+            "Loss by position, after each phase. A point is the mean since the one before, so the "
+            "first ones rest on few tokens. Only long documents reach the last ones.",
             [line_chart(lines, title="Loss by position", x_label=x, y_label=y, log_x=True)],
         )
 
@@ -60,7 +60,7 @@ def change_marks(plan: PhasePlan) -> dict[float, str]:
     marks: dict[float, str] = {}
     for change in plan.changes:
         new = plan.change_at(change.step)
-        words = [f"rate {change.learning_rate:.3g}"] * ("learning_rate" in new)
+        words = [f"peak rate {change.learning_rate:.3g}"] * ("learning_rate" in new)
         marks[change.step] = ", ".join(words + ["new mix"] * ("mix" in new))
     return marks
 

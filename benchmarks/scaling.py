@@ -43,6 +43,7 @@ LAYOUTS = {
     "Pipeline": {"devices": 2, "pipeline": 2},
     "Sequence": {"devices": 2, "sequence": 2},
     "Pipeline x FSDP2": {"devices": 4, "pipeline": 2},
+    "One process, with the pipeline's micro-batch of one row": {"micro_batch": 1},
 }
 
 

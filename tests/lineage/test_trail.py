@@ -11,7 +11,7 @@ from support import edit, metrics, quartz, rows, sample_texts, write_jsonl
 
 import smokyquartz
 from smokyquartz import QuartzError, Trail
-from smokyquartz.cleaning import stage as cleaning
+from smokyquartz.cleaning import shards as cleaning
 from smokyquartz.index import stage as indexing
 from smokyquartz.store.run import Run
 from smokyquartz.tokenizer.engine import Tokenizer

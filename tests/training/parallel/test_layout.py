@@ -83,7 +83,7 @@ def test_what_the_user_gives_stands():
     [
         ({"devices": 0}, "--devices is 0"),
         ({"micro_batch": -1}, "--micro-batch is -1"),
-        ({"pipeline": 2}, "a multiple of 2 devices, and there are 1"),
+        ({"pipeline": 2}, "--pipeline 2 needs a multiple of 2 devices, not 1"),
         ({"devices": 8, "pipeline": 2, "replicas": 3}, "--replicas 3 needs a multiple of 6"),
         ({"devices": 33, "pipeline": 33}, "32 at most"),
         ({"devices": 3, "sequence": 3}, "divide the model's 32 heads"),

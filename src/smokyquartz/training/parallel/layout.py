@@ -35,10 +35,11 @@ class Layout:
                 raise QuartzError(f"--{name.replace('_', '-')} is {count}. Give 1 or more.")
         for name in ("sequence", "replicas"):
             if self.devices % (self.pipeline * (count := getattr(self, name) or 1)):
+                given = {"pipeline": self.pipeline, name: count}
+                options = " with ".join(f"--{key} {n}" for key, n in given.items() if n > 1)
                 raise QuartzError(
-                    f"--pipeline {self.pipeline} with --{name} {count} needs a multiple of "
-                    f"{self.pipeline * count} devices, and there are {self.devices}. Change one of "
-                    "them, or the number of devices (--devices, or torchrun's processes)."
+                    f"{options} needs a multiple of {self.pipeline * count} devices, not "
+                    f"{self.devices}. Change that, or --devices (under torchrun, its processes)."
                 )
 
     @property

@@ -140,6 +140,8 @@ def test_a_chat_model_gets_its_template_but_not_for_few_shots_or_code(score, uni
     assert templated() == []  # a base model with a template does not stop at the end of a turn
     edit(folder / "config.json", '"eos_token_id": 0', '"eos_token_id": [2, 0]')
     assert templated() == ["multifieldqa_zh", "dureader", "vcsum"]
+    (folder / "chat_template.jinja").write_text("{{ raise_exception('needs tools') }}")
+    assert templated() == []
 
 
 def test_needles_lie_at_their_depth_in_prompts_of_their_length(score, uniform):

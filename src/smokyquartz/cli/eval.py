@@ -99,8 +99,9 @@ def _render(result: "Evaluation") -> "RenderableType":
     models = [result, *result.others]
     scores = {each.model: {name: vars(t) for name, t in each.tasks.items()} for each in models}
     folders = [next(iter(each.tasks.values())).file.parent for each in models]
+    first = next(iter(result.tasks.values()))
     return Group(
         score_summary(scores),
-        "Each item's prompt and output:",
+        f"Protocol {first.protocol}, in {first.precision}. Each item's prompt and output:",
         *(unbroken(f"  {folder}") for folder in folders),
     )

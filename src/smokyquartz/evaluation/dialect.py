@@ -1,7 +1,9 @@
 """How text is given to a model and taken from it. No torch."""
 
+from collections.abc import Collection
 from pathlib import Path
 
+from smokyquartz import progress
 from smokyquartz.errors import QuartzError
 from smokyquartz.locate import model_config
 from smokyquartz.model.shape import from_config
@@ -30,9 +32,9 @@ class Dialect:
             )
         ends = config.get("eos_token_id")
         self.ends = {tokenizer.end, *(ends if isinstance(ends, list) else [ends])}
-        # Some base models come with a template too, but they do not stop where its replies end.
-        tuned = own_template(tokenizer) and ChatTemplate(tokenizer).end in self.ends
-        chats = tuned and scoring.protocol == "official" if scoring.chat is None else scoring.chat
+        chats = scoring.chat
+        if chats is None:
+            chats = scoring.protocol == "official" and _is_tuned_for_chat(tokenizer, self.ends)
         self.chat = ChatTemplate(tokenizer) if chats else None
         if self.chat:
             self.ends.add(self.chat.end)
@@ -48,6 +50,15 @@ class Dialect:
         """A prompt as the model sees it, markers and all."""
         parts = (self._bytes[token] or self.tokenizer.spelling(token).encode() for token in tokens)
         return b"".join(parts).decode("utf-8", "replace")
+
+
+def _is_tuned_for_chat(tokenizer: Tokenizer, ends: Collection[object]) -> bool:
+    """Some base models come with a template too, but they do not stop where its replies end."""
+    try:
+        return bool(own_template(tokenizer)) and ChatTemplate(tokenizer).end in ends
+    except QuartzError:  # a template that cannot be run is no reason to refuse an exam
+        progress.say("This model's chat template cannot be run, so its prompts are plain text.")
+        return False
 
 
 def _is_llama(config: Json) -> bool:

@@ -94,13 +94,10 @@ def plan_examination(model: ModelFiles, tasks: Sequence[Task], settings: Evaluat
     scoring = Scoring(**settings.model_dump(include=set(Scoring.model_fields)))
     dialect = Dialect(model.folder, scoring)
     wholes = [to_measure(task, dialect) for task in tasks]
-    jobs = [
-        (
-            chosen,
-            [Job(_spec(model, scoring, b), b, b.size) for b in batches(whole, chosen, scoring)],
-        )
-        for whole, chosen in zip(wholes, choose(wholes, settings), strict=True)
-    ]
+    jobs = []
+    for whole, chosen in zip(wholes, choose(wholes, settings), strict=True):
+        own = batches(whole, chosen, scoring)
+        jobs.append((chosen, [Job(_spec(model, scoring, b), b, b.size) for b in own]))
     return Examination(model, scoring, jobs)
 
 

@@ -28,6 +28,7 @@ from smokyquartz.recipe.evaluate import Scoring
 from smokyquartz.workers import report_share
 
 _CPU_CACHE_BYTES = 2**31  # for the keys and values of one batch
+_USUAL_OPTIONS = 4
 _MOST_ROWS = 256  # in a batch
 _MOST_WINDOWS = 1000  # that are grouped at once, which takes time as their square
 # Of a prompt's own tokens. Longer ones are read in parts: a branched row's mask is a square.
@@ -61,10 +62,8 @@ class Model(Dialect):
         network, order, found = self._network, list[int](), []
         for opening, members in self._groups([r.prompt for r in requests], _LONGEST_SCORED):
             members.sort(key=lambda at: -requests[at].size)
-            rests = [
-                Request(requests[at].prompt[len(opening) :], requests[at][1]) for at in members
-            ]
-            for fitting in self._runs([rest.size for rest in rests], len(opening), 4):
+            rests = [requests[at].after(len(opening)) for at in members]
+            for fitting in self._runs([rest.size for rest in rests], len(opening), _USUAL_OPTIONS):
                 sizes = [rest.size for rest in rests[fitting]]
                 for run in runs_within(sizes, tokens_at_once(network.device)):
                     found.append(network.log_probabilities(rests[fitting][run]))
@@ -79,13 +78,11 @@ class Model(Dialect):
 
     def complete(self, prompts: Sequence[list[int]], count: int, stop: str | None) -> list[str]:
         """Greedily, for `count` tokens at most, up to where the pattern `stop` first matches."""
-        texts: dict[int, str] = {}
+        packed, texts = self._network.is_packed, dict[int, str]()
         for opening, members in self._groups(prompts, _LONGEST_CONTINUED):
             members.sort(key=lambda at: -len(prompts[at]))
             # Rows that go in step should not wait for each other longer than they write.
-            for _, alike in groupby(
-                members, lambda at: self._network.is_packed or len(prompts[at]) // count
-            ):
+            for _, alike in groupby(members, lambda at: packed or len(prompts[at]) // count):
                 rests = {at: prompts[at][len(opening) :] for at in alike}
                 sizes = [len(rest) + count for rest in rests.values()]
                 for run in self._runs(sizes, len(opening), 1):
@@ -102,10 +99,8 @@ class Model(Dialect):
 
     def opening_losses(self, texts: Sequence[str]) -> NDArray[np.float64]:
         """Each text's mean nats for a token, as far as the context reaches."""
-        encoded, nats = (
-            [self.tokenizer.encode(text)[: self.context] for text in texts],
-            list[float](),
-        )
+        encoded = [self.tokenizer.encode(text)[: self.context] for text in texts]
+        nats: list[float] = []
         with progress.track("loss", len(texts), "texts") as bar:
             for start in range(0, len(texts), _MOST_WINDOWS):
                 nats += self._nats(encoded[start : start + _MOST_WINDOWS]).tolist()

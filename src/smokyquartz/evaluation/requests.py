@@ -22,6 +22,9 @@ class Request(NamedTuple):
         """The tokens to read. A continuation's last is only predicted."""
         return len(self.prompt) + sum(len(each) - 1 for each in self.continuations)
 
+    def after(self, opening: int) -> "Request":
+        return Request(self.prompt[opening:], self.continuations)
+
 
 class Group(NamedTuple):
     opening: list[int]  # every member's prompt starts with this, and has a token more at least

@@ -21,11 +21,12 @@ from smokyquartz.model.device import best_device
 # Whole subjects. Of those with 100 items, these two repeat as much of their prompts as all of
 # MMLU does: in SmolLM2's tokens, 6.4 and 6.6 are read for each new one, and in all of it 6.5.
 _TIMED = ["college_chemistry", "us_foreign_policy"]
+# The first items of subjects with short prompts, which lm_eval gets through soonest.
 _SAMPLE = [
-    ("cmmlu", ["anatomy", "elementary_mathematics"], 20),
-    ("ceval", ["discrete_mathematics", "operating_system", "plant_protection"], 14),
-    ("bbh", ["boolean_expressions", "navigate", "word_sorting"], 8),
-    ("bbh:cot", ["boolean_expressions"], 4),
+    ("cmmlu", ["elementary_mathematics", "journalism"], 10),
+    ("ceval", ["discrete_mathematics", "plant_protection"], 8),
+    ("bbh", ["boolean_expressions", "multistep_arithmetic_two", "sports_understanding"], 21),
+    ("bbh:cot", ["hyperbaton"], 1),
 ]
 
 

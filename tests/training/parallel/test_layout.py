@@ -69,7 +69,7 @@ def test_memory_is_given_up_in_the_order_of_least_cost():
     assert fitted(Layout(64, nodes=8), 2 * A800) == (8, True, False)
     assert fitted(Layout(64, nodes=8), 1.1 * A800) == (8, False, False)
     assert fitted(Layout(8), shape=replace(PAPER, context=32768)) == (1, False, True)
-    assert fitted(Layout(8, sequence=4), shape=replace(PAPER, context=32768)) == (1, False, False)
+    assert fitted(Layout(8, sequence=8), shape=replace(PAPER, context=32768)) == (1, False, False)
 
 
 def test_what_the_user_gives_stands():

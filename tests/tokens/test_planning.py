@@ -131,7 +131,7 @@ def test_values_that_do_not_go_together_are_refused(phase, message):
 
 def test_conversations_wait_for_the_phase_that_names_them_and_get_one_pass():
     supplies = {
-        "en": Supply([10**6, 0, 0, 0, 0]),
+        "en": Supply([10**6, 0, 0, 0, 0], np.array([9])),  # a stray one
         "talk": Supply([0] * 5, np.array([65, 9999] * 640)),
     }
 

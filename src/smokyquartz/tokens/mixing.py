@@ -20,6 +20,11 @@ class Supply(NamedTuple):
     streams: Sequence[int]  # tokens of plain text in each
     conversations: NDArray[np.int64] = np.zeros(0, np.int64)  # their lengths
 
+    @property
+    def is_chat(self) -> bool:
+        """A few conversations among other text do not make it so."""
+        return bool(self.conversations.sum() > sum(self.streams))
+
     def weights(self, context: int, long_weight: float = 1) -> list[float]:
         """The tokens of each stream, and last of the conversations that fit the context.
 

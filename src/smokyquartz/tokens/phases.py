@@ -37,7 +37,7 @@ class PhasePlan:
     changes: list[Leg] = field(default_factory=list)
     rope_scaling: Json | None = None
     usable_context: int = 0  # the length that its folder states
-    chat: bool = False  # whether it, or a phase before it, trains on conversations
+    chat: bool = False  # whether it, or a phase before it, draws on a source of conversations
 
     @property
     def rows_per_step(self) -> int:

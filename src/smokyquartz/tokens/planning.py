@@ -71,7 +71,7 @@ def plan_phases(
         steps = phase.steps or max(-(-tokens // batch_tokens), 1)
         warmup, decay = _ramps(key, phase, optimizer, schedule, steps, model.hidden)
         positions = _positions(key, phase, context, positions)
-        drawn_on = {source for leg in legs for group in leg.mix for source in group}
+        drawn_on = [supplies[source] for leg in legs for group in leg.mix for source in group]
         plans.append(
             PhasePlan(
                 name=phase.name,
@@ -86,8 +86,7 @@ def plan_phases(
                 schedule=schedule,
                 decay_steps=decay,
                 changes=legs[1:],
-                chat=any(plan.chat for plan in plans)
-                or any(supplies[source].weights(context)[-1] for source in drawn_on),
+                chat=any(plan.chat for plan in plans) or any(each.is_chat for each in drawn_on),
                 **positions._asdict(),
             )
         )
@@ -107,7 +106,7 @@ def _less_later_chat(
     return {
         source: group
         for source, group in groups.items()
-        if not (named & {source, group} and len(supplies[source].conversations))
+        if not (named & {source, group} and supplies[source].is_chat)
     } or dict(groups)
 
 
@@ -128,9 +127,10 @@ def _usual_tokens(
     mix: Mix, supplies: Mapping[str, Supply], context: int, model: Model, is_later: bool
 ) -> int:
     """One pass, unless the model is too small for it. A later phase on text takes a tenth."""
-    weights = [supplies[source].weights(context) for group in mix for source in group]
-    tokens = int(min(sum(map(sum, weights)), TOKENS_PER_PARAMETER * model.parameters))
-    return tokens // 10 if is_later and any(any(text) for *text, _ in weights) else tokens
+    drawn_on = [supplies[source] for group in mix for source in group]
+    one_pass = int(sum(sum(each.weights(context)) for each in drawn_on))
+    tokens = min(one_pass, TOKENS_PER_PARAMETER * model.parameters)
+    return tokens // 10 if is_later and not all(each.is_chat for each in drawn_on) else tokens
 
 
 def _ramps(

@@ -25,6 +25,10 @@ from smokyquartz.training.step import train_step
 from smokyquartz.training.validation import held_out_pieces
 
 
+# The job on which optimizers are compared. Its steps are small, so that a CPU takes hundreds.
+SMALL_STEPS = {"context": 256, "batch_tokens": 4096}
+
+
 class Job(NamedTuple):
     shape: Shape
     plan: PhasePlan

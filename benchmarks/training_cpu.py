@@ -17,15 +17,15 @@ from typing import Any
 
 import torch
 from measure import print_table
-from trainers import Ours, Transformers, in_parts, small_job
+from trainers import SMALL_STEPS, Ours, Transformers, in_parts, small_job
 
 from smokyquartz.training.parallel.layout import Layout, fit
 
 CPU = torch.device("cpu")
 TIMED_STEPS = 5
-# The best of training_rates.py for transformers.
-TUNED = {"steps": 150, "learning_rate": 2e-3, "warmup_steps": 38, "schedule": "wsd"}
-OUR_STEPS = 80
+# AdamW's best on this job, which training_rates.py looks for.
+TUNED = {"learning_rate": 2e-3, "warmup_steps": 75, "schedule": "wsd", "decay_steps": 120}
+THEIR_STEPS, OUR_STEPS = 300, 150
 
 state: dict[str, Any] = {}  # of this process's trainer
 
@@ -91,9 +91,11 @@ def compare_steps(run: Path) -> None:
 
 
 def race(run: Path) -> None:
+    theirs = launch(run, "best", 8, steps=THEIR_STEPS, **SMALL_STEPS, **TUNED)
+    ours = launch(run, "ours", None, steps=OUR_STEPS, **SMALL_STEPS)
     runners = {
-        "transformers at its best, tuned AdamW": (launch(run, "best", 4, **TUNED), TUNED["steps"]),
-        "ours, all defaults": (launch(run, "ours", None, steps=OUR_STEPS), OUR_STEPS),
+        "transformers at its best, tuned AdamW": (theirs, THEIR_STEPS),
+        "ours, all defaults": (ours, OUR_STEPS),
     }
     turns = [(n / steps, name, n) for name, (_, steps) in runners.items() for n in range(steps)]
     seconds = dict.fromkeys(runners, 0.0)

@@ -1,6 +1,6 @@
 """Held-out loss of each optimizer, rate and schedule on one small job. It takes a GPU if it can.
 
-python benchmarks/training_rates.py RUN [--steps 150] [--hidden 256] [--processes 8]
+python benchmarks/training_rates.py RUN [--steps 300] [--hidden 256] [--processes 8]
 """
 
 import argparse
@@ -11,7 +11,7 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from measure import print_table
-from trainers import Ours, Transformers, small_job
+from trainers import SMALL_STEPS, Ours, Transformers, small_job
 
 from smokyquartz.model.device import best_device
 
@@ -25,6 +25,7 @@ def final_loss(arguments: argparse.Namespace, setting: tuple[str, float, str, fl
         warmup_steps=round(warmup * arguments.steps),
         schedule=schedule,
         learning_rate=rate,
+        **SMALL_STEPS,
     )
     if name == "transformers":
         trainer = Transformers(job.shape, best_device(), tuned=True, compiled=False)
@@ -38,7 +39,7 @@ def final_loss(arguments: argparse.Namespace, setting: tuple[str, float, str, fl
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path, help="built as far as encode, as by end_to_end.py")
-    parser.add_argument("--steps", type=int, default=150)
+    parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--hidden", type=int, default=256)
     parser.add_argument("--processes", type=int, default=1, help="that share a GPU")
     parser.add_argument("--trainers", nargs="+", default=["transformers", "adamw", "muon"])

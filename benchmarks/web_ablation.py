@@ -21,19 +21,19 @@ zh = { path = "web/zh.jsonl.zst", kind = "web" }
 withhold = ["held-out", "tuning"]
 
 [tokenizer]
-english = 4000
-chinese = 4000
+english = 2000
+chinese = 2500
 code = 0
 
 [model]
-layers = 4
-hidden = 256
+layers = 2
+hidden = 128
 tie_embeddings = true
 
 [[phases]]
-context = 512
-batch_tokens = 4096
-tokens = 2_000_000  # about one pass over the smallest variant
+context = 256
+batch_tokens = 2048
+tokens = 600_000  # up to 2,000,000, no variant repeats its text
 mix = { en = 1, zh = 1 }
 """
 VARIANTS = """\

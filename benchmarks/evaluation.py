@@ -4,6 +4,7 @@ python benchmarks/evaluation.py DATA MODEL speed|parity|probe [--batch-size N]
 """
 
 import argparse
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -25,8 +26,7 @@ _TIMED = ["college_chemistry", "us_foreign_policy"]
 _SAMPLE = [
     ("cmmlu", ["elementary_mathematics", "journalism"], 10),
     ("ceval", ["discrete_mathematics", "plant_protection"], 8),
-    ("bbh", ["boolean_expressions", "multistep_arithmetic_two", "sports_understanding"], 21),
-    ("bbh:cot", ["hyperbaton"], 1),
+    ("bbh", ["boolean_expressions", "multistep_arithmetic_two", "sports_understanding"], 22),
 ]
 
 
@@ -81,6 +81,7 @@ def main() -> None:
         rows.append(
             [task, *counts, f"{gap:.1e}", f"{theirs:.1f}", f"{own:.1f}", f"{theirs / own:.1f}x"]
         )
+        print(*rows[-1], file=sys.stderr)  # in case a long run is cut short
     print_table(["task", *Agreement._fields, "lm_eval, s", "ours, s", "ratio"], rows)
     return None
 

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from smokyquartz.dedup.inputs import CLEANED_TEXT, text_digest
+from smokyquartz.errors import QuartzError
 from smokyquartz.index.stage import index_spec
 from smokyquartz.lineage.digests import (
     DifferenceError,
@@ -56,20 +57,19 @@ def check_chain(origin: Origin, workers: int | None) -> Verification:
         if exposure:
             result.unchecked += _check_start(exposure.course, run.memo)
             result.steps = _check_batches(origin, exposure, workers)
-    except DifferenceError as error:
+    except (DifferenceError, QuartzError) as error:
         result.ok, result.difference = False, str(error)
     return result
 
 
 def _addresses(origin: Origin) -> Iterator[str]:
     """Of each stage's entry, with the checkpoints and models after the data that made them."""
-    store, trainings = origin.run.store, origin.run.note("trainings")
+    store = origin.run.store
     for name, spec in origin.specs.items():
         if not (name == "train" and origin.model):  # that training may never have finished
             yield spec.address
-        if name == "encode" and trainings:
-            training = trainings[origin.model.training if origin.model else -1]
-            for key in phase_keys(training):
+        if name == "encode":
+            for key in phase_keys(origin.training):
                 for kind in (checkpoints_name(key), model_name(key)):
                     yield from (f"{kind}/{f.name}" for f in sorted((store.root / kind).glob("*")))
 

@@ -46,6 +46,11 @@ class Exposure:
             origin.run,
             open_course(origin.run, model.training if model else None),
         )
+        if "train" in origin.specs and origin.training["phases"] != self.course.phase_keys():
+            raise QuartzError(
+                "The stage 'train' was not made from these tokens as this release plans them, so "
+                "its steps cannot be told. Use the release that trained it."
+            )
         names = [plan.name for plan in self.course.schedule.plans]
         self.phases = names[: names.index(model.phase) + 1] if model else names
         self._shards = {

@@ -56,11 +56,17 @@ class Origin:
         self.run = run
         self.model = None if model is None else find_model(run, model)
 
+    @property
+    def training(self) -> Json:
+        """The record of the model's training, or else of the last. Empty if there is none."""
+        trainings: list[Json] = self.run.note("trainings") or [{}]
+        return trainings[self.model.training if self.model else -1]
+
     @cached_property
     def specs(self) -> dict[str, Spec]:
         """Of its stages, in their order."""
         if self.model:
-            stages: Json = self.run.note("trainings")[self.model.training]["stages"]
+            stages: Json = self.training["stages"]
         else:
             stages = {name: self.run.note("stages")[name] for name in self.run.note("current")}
         return {name: Spec(**spec) for name, spec in stages.items()}

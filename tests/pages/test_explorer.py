@@ -174,6 +174,18 @@ def test_a_port_in_use_and_a_folder_that_is_no_run_are_refused(explorer, hostile
         smokyquartz.serve(tmp_path, port=0)
 
 
+def test_the_curve_grows_while_the_run_trains(project):
+    smokyquartz.build(project / "recipe.toml", project / "new", until="encode", progress=False)
+    live, steps = project / "new/models/base/metrics.jsonl", metrics(project / "run")
+    with smokyquartz.serve(project / "new", port=0) as running:
+        for count in (2, 3):
+            write_jsonl(live, [*steps[: count - 1], {"step": count, "loss": None, "skipped": True}])
+            body = ask(running.url, "/loss")[1]
+            assert f"{count} of 30 steps" in body
+            assert f"step {count}: skipped" in body
+        assert "not been trained yet" in ask(running.url, "/batch?step=4")[1]
+
+
 def test_the_command_serves_a_cleaned_run_and_follows_it_as_it_changes(tmp_path):
     raw, run = write_jsonl(tmp_path / "a.jsonl", [PLANTED]), tmp_path / "run"
     smokyquartz.clean(raw, run, kind="verbatim", progress=False)

@@ -12,7 +12,8 @@ from smokyquartz.explorer.site import Site
 from smokyquartz.reporting.cleaning import MOST_RULES, condition
 from smokyquartz.reporting.removals import read_removals, removed_by_rule
 
-_WINDOW, _LEAD = 20_000, 600  # characters of a long text: on one page, and before a passage
+_WINDOW = 20_000  # characters of a long text on one page
+_LEAD_CHARACTERS, _LEAD_LINES = 240, 6  # before a passage, which must be in sight
 _PAGE = 24  # removed records
 
 
@@ -52,7 +53,8 @@ def _window(text: str, at: int, opening: str, length: int) -> Window:
     places = [m.start() for m in re.finditer(f"(?={re.escape(opening)})", text)] if opening else []
     if places:
         at = min(places, key=lambda place: abs(place - at))
-        start = 0 if at + length <= _WINDOW else max(at - _LEAD, 0)
+        lead = text[max(at - _LEAD_CHARACTERS, 0) : at].split("\n")[-_LEAD_LINES:]
+        start = at - len("\n".join(lead))
     else:
         start = at = min(at, len(text))
         length = 0

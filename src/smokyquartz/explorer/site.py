@@ -33,7 +33,7 @@ def address(page: str, /, **values: object) -> str:
 def passage_address(record: str, start: int, text: str) -> str:
     """Masking can move a passage, so its opening words go with its place."""
     opening = text[:_QUOTED_CHARACTERS]
-    return address("record", id=record, at=start, opening=opening, length=len(text)) + "#passage"
+    return address("record", id=record, at=start, opening=opening, length=len(text))
 
 
 class Site:

@@ -1,0 +1,97 @@
+"""The report's time and size as a run grows, and how long the explorer takes to answer.
+
+    python benchmarks/pages.py RUN
+
+RUN is trained and has an index. The large run is RUN with each shard listed many times, and with
+its first phase's metrics repeated to a million steps.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from http.client import HTTPConnection
+from itertools import cycle
+from pathlib import Path
+from statistics import median
+from urllib.parse import urlencode, urlsplit
+
+from measure import print_table
+
+import smokyquartz
+from smokyquartz.reporting.outputs import Outputs, open_outputs
+from smokyquartz.reporting.page import report_page
+from smokyquartz.sources.shards import SHARD_BYTES
+from smokyquartz.store.run import Run
+from smokyquartz.training.metrics import METRICS_FILE, read_metrics
+
+STEPS, TEXT_BYTES = 1_000_000, 4e12
+
+
+class Enlarged(Outputs):
+    def __init__(self, small: Outputs, folder: Path) -> None:
+        times = round(TEXT_BYTES / SHARD_BYTES / len(small.stages["clean"].parts))
+        stages = {n: replace(e, parts=e.parts * times) for n, e in small.stages.items()}
+        first, *rest = small.stages["train"].parts
+        stages["train"] = replace(stages["train"], parts=(replace(first, folder=folder), *rest))
+        super().__init__(small.recipe, stages, lambda: small.course)
+
+        place = Path("models", small.plans[0].name)
+        (folder / place).mkdir(parents=True)
+        with (folder / place / METRICS_FILE).open("w") as file:
+            for step, metrics in zip(range(STEPS), cycle(read_metrics(first.folder / place))):
+                print(json.dumps(metrics | {"step": step + 1}), file=file)
+
+    @property
+    def plans(self):
+        first, *rest = super().plans
+        return [replace(first, steps=STEPS), *rest]
+
+
+def timed(work, *arguments):
+    started = time.perf_counter()
+    return work(*arguments), time.perf_counter() - started
+
+
+def reports(run: Path, folder: Path):
+    command = [sys.executable, "-m", "smokyquartz", "report", run, "--out", folder / "page.html"]
+    _, seconds = timed(lambda: subprocess.run(command, check=True, capture_output=True))
+    yield "`quartz report`, start-up included", "", "", f"{seconds:.1f}", ""
+    report_page(open_outputs(Run(run)))  # loads the kernels
+    small = open_outputs(Run(run))
+    for name, outputs in {"the run": small, "enlarged": Enlarged(small, folder)}.items():
+        page, seconds = timed(report_page, outputs)
+        sizes = len(outputs.stages["clean"].parts), sum(plan.steps for plan in outputs.plans)
+        yield name, *map("{:,}".format, sizes), f"{seconds:.1f}", len(page.encode()) // 1000
+
+
+def answers(run: Path):
+    piece = max(smokyquartz.batch(run, step=1).documents, key=lambda piece: piece.tokens)
+    paths = {
+        f"a trace of {piece.tokens} tokens": f"/?{urlencode({'text': piece.text})}",
+        "that record": f"/record?{urlencode({'id': piece.id})}",
+        "removed records": "/removed",
+        "the loss curves": "/loss",
+        "a batch": "/batch?step={}",
+    }
+    with smokyquartz.serve(run, port=0) as explorer:
+
+        def get(path: str) -> None:
+            connection = HTTPConnection(urlsplit(explorer.url).netloc)
+            connection.request("GET", path)
+            response = connection.getresponse()
+            page = response.read()
+            assert response.status == 200, page
+
+        for name, path in paths.items():
+            first, *rest = (timed(get, path.format(step))[1] for step in range(1, 7))
+            yield name, f"{1000 * first:.0f}", f"{1000 * median(rest):.0f}"
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        rows = list(reports(Path(sys.argv[1]), Path(scratch)))
+    print_table(["Report", "Shards", "Steps", "Seconds", "kB"], rows)
+    print_table(["Explorer", "First, ms", "Then, ms"], list(answers(Path(sys.argv[1]))))

@@ -12,6 +12,8 @@ from support import metrics, quartz, rows, write_jsonl
 import smokyquartz
 from smokyquartz import QuartzError
 
+QUIZ = "quiz.jsonl"
+
 
 @pytest.fixture(scope="module")
 def page(hostile_run):
@@ -82,10 +84,10 @@ def test_the_tables_agree_with_the_run(page, hostile_run):
 
     held_out = metrics(hostile_run, "long")[-1]["validation"]["en"]["bits_per_byte"]
     assert table(page, "at the end of a phase")["en"]["Bits/byte, long"] == f"{held_out:.3f}"
-    assert table(page, "Scores of long.")["quiz"]["Chance"] == "50.0"
-    assert table(page, "Overlap:")["quiz"]["Found"] == "1"
-    loss = json.loads((hostile_run / "evaluation/scores.json").read_text())["long"]["quiz"]["loss"]
-    shown = {name: row["quiz"] for name, row in table(page, "The loss test of long").items()}
+    assert table(page, "Scores of long.")[QUIZ]["Chance"] == "50.0"
+    assert table(page, "Overlap:")[QUIZ]["Found"] == "1"
+    loss = json.loads((hostile_run / "evaluation/scores.json").read_text())["long"][QUIZ]["loss"]
+    shown = {name: row[QUIZ] for name, row in table(page, "The loss test of long").items()}
     assert shown["Test split"] == f"{loss['test']['loss']:.3f}"
     assert shown["Test − non-test"].startswith(f"{loss['delta_split']:+.3f} (")
     assert shown["Verdict"] == "too few items"

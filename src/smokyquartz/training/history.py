@@ -59,7 +59,7 @@ def losses(run: Run, course: Course | None) -> dict[str, Loss]:
     )
     found = {}
     for name, final in run.last_phases.items():
-        keys = run.note("trainings")[-1].get("keys", {}).get(name, {final: 2**62})
+        keys = run.note("trainings")[-1]["keys"][name]
         shared = max((min(last, planned[k]) for k, last in keys.items() if k in planned), default=0)
         if shared == keys[final]:
             continue

@@ -86,7 +86,7 @@ def main(data: Path, peers: Path, folder: Path) -> None:
         write(folder / f"web/{language}.jsonl.zst", texts)
         if not (theirs := folder / f"datatrove/{language}.jsonl.zst").exists():  # it takes minutes
             write(theirs, datatrove(peers, texts, language)["kept"])
-        # A third teaches the scorer, a third is for finding faults, and a third is reported.
+        # A third teaches the scorer, a third is spare for tuning rules, and a third is reported.
         for name in (f"{language}_{kind}" for kind in ("wiki", "news", "books")):
             texts = curated(data, name)
             write(folder / f"good/{name}.jsonl.zst", texts[0::3])

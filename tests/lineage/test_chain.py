@@ -6,6 +6,8 @@ import pytest
 from support import edit, quartz
 
 import smokyquartz
+from smokyquartz.lineage import digests
+from smokyquartz.store.entries import sealed
 from smokyquartz.store.files import describe, read_json, write_json
 from smokyquartz.store.run import Run
 
@@ -18,7 +20,7 @@ def forge(entry, name):
     """Make the entry's manifest agree with its changed file."""
     manifest = read_json(entry.folder / "manifest.json")
     manifest["files"][name] = describe(entry.folder / name)
-    write_json(entry.folder / "manifest.json", manifest)
+    write_json(entry.folder / "manifest.json", sealed(manifest))
 
 
 def checkpoints(run):
@@ -67,6 +69,59 @@ def test_one_changed_bit_is_found_though_size_and_time_are_the_same(project, pat
     assert f"{file} has changed" in difference(project / "run")
 
 
+@pytest.mark.parametrize("stage", ["clean", "train"])
+def test_a_changed_figure_in_a_manifest_is_found(project, stage):
+    file = Run(project / "run").entry(stage).folder / "manifest.json"
+    edit(file, '"kept": ' if stage == "clean" else '"loss": ', '"other": ')
+    assert difference(project / "run") == f"{file} has changed."
+
+
+def test_a_file_added_to_a_checkpoint_fails_and_one_in_a_public_folder_is_listed(project):
+    run = project / "run"
+    folder = checkpoints(run)[0]
+    for file in (folder / ".DS_Store", run / "corpus/more.parquet"):
+        file.touch()
+    result = smokyquartz.verify(run, progress=False)
+    assert (result.ok, result.foreign) == (True, ["corpus/more.parquet"])
+    (folder / "model-2.safetensors").touch()
+    assert difference(run).startswith(f"{folder}/model-2.safetensors has been added")
+
+
+def test_a_checkpoint_that_a_running_build_discards_is_no_difference(project, monkeypatch):
+    folder, read = checkpoints(project / "run")[0], digests.digest_file
+
+    def read_beside_a_build(path):
+        if "clean-part" in path.parts or folder in path.parents:
+            shutil.rmtree(folder, ignore_errors=True)
+        return read(path)
+
+    monkeypatch.setattr(digests, "digest_file", read_beside_a_build)
+    assert difference(project / "run") is None
+    assert not folder.exists()
+
+
+@pytest.mark.parametrize("damage", ["{}", "[]", "another"])
+def test_a_build_mends_a_manifest_that_verify_names(project, damage):
+    run = project / "run"
+    first, second, *_ = (part.folder for part in Run(run).entry("encode").parts)
+    if damage == "another":
+        shutil.copytree(second, first, dirs_exist_ok=True)
+    else:
+        (first / "manifest.json").write_text(damage)
+    assert difference(run).startswith(f"{first}/manifest.json")
+    smokyquartz.build(project / "recipe.toml", run, progress=False)
+    assert difference(run) is None
+
+
+def test_an_index_that_trace_built_is_checked(project):
+    run = project / "other"
+    smokyquartz.clean(project / "raw/en.jsonl", run, progress=False)
+    smokyquartz.trace(run, "the", progress=False)
+    assert difference(run) is None
+    (file := next(run.glob("store/index-part/*/*.arrow"))).write_text("changed")
+    assert difference(run).startswith(f"{file} has changed")
+
+
 def test_the_first_thing_in_the_chain_is_the_one_named(project):
     (project / "run/tokenizer/tokenizer.json").unlink()
     assert difference(project / "run").endswith("tokenizer/tokenizer.json is missing.")
@@ -105,6 +160,14 @@ def test_an_earlier_model_is_checked_against_its_own_inputs(project):
     (tokens / "train/tokens.bin").unlink()
     assert difference(run) is None
     assert difference(run, model=key) == f"{tokens}/train/tokens.bin is missing."
+
+
+def test_an_earlier_model_whose_weights_are_gone_fails(project):
+    run, key = project / "run", Run(project / "run").last_phases["long"]
+    edit(project / "recipe.toml", "steps = 4", "steps = 2")
+    smokyquartz.build(project / "recipe.toml", run, until="encode", retrain=True, progress=False)
+    shutil.rmtree(run / "store/phases" / key)
+    assert f"phases/{key}/model" in difference(run, model=key)
 
 
 def test_a_raw_file_that_was_edited_and_built_from_is_no_fault_of_the_earlier_model(project):

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 from support import edit, sample_texts, write_jsonl
 
@@ -45,9 +47,16 @@ def test_it_lists_what_is_unused_and_deletes_that_only_when_told_to(run):
 
 def test_the_work_of_an_unfinished_build_stays_until_one_finishes(run):
     part = f"store/{add(run, 'clean-part').address}"
+    smokyquartz.report(run)  # which writes to the record
     assert part not in smokyquartz.gc(run).unused
     finish_a_build(run)
     assert part in smokyquartz.gc(run).unused
+
+
+def test_a_report_that_was_made_outside_a_build_stays(run):
+    smokyquartz.report(run)
+    finish_a_build(run)
+    assert "report" not in smokyquartz.gc(run).kinds
 
 
 def test_an_unknown_kind_of_entry_stays_with_its_parts(run):
@@ -105,3 +114,46 @@ def test_an_earlier_model_goes_only_when_it_is_named_and_forgotten(project):
     assert smokyquartz.gc(run, model=long, forget=True, yes=True).earlier_models == []
     assert not (run / "store/phases" / long).exists()
     assert smokyquartz.verify(run, progress=False).steps == 32
+
+
+def test_forgetting_a_model_spares_the_phase_before_it_and_the_one_after(project):
+    recipe, run = project / "recipe.toml", project / "run"
+    base, long = Run(run).last_phases.values()
+    edit(recipe, "english = 300", "english = 200")
+    smokyquartz.build(recipe, run, until="encode", retrain=True, progress=False)
+    with pytest.raises(QuartzError, match="Forget the later one first"):
+        smokyquartz.gc(run, model=base, forget=True, yes=True)
+
+    left = smokyquartz.gc(run, model=long, forget=True, yes=True).earlier_models
+    assert [model.key for model in left] == [base]
+    result = smokyquartz.verify(run, model=base, progress=False)
+    assert (result.ok, result.steps) == (True, 30)
+    assert smokyquartz.batch(run, step=30, model=base).metrics
+
+    assert "encode" in smokyquartz.gc(run, model=base, forget=True, yes=True).kinds
+    assert not any(run.glob("store/phases/*"))
+    assert smokyquartz.verify(run, progress=False).ok
+
+
+def test_forgetting_a_model_spares_the_steps_that_a_changed_one_shares(project):
+    recipe, run = project / "recipe.toml", project / "run"
+    base, long = Run(run).last_phases.values()
+    edit(recipe, "steps = 30", "steps = 30\nchanges = [{ step = 25, learning_rate = 0.001 }]")
+    smokyquartz.build(recipe, run, retrain=True, progress=False)
+    for key in (long, base):
+        smokyquartz.gc(run, model=key, forget=True, yes=True)
+    store = Run(run).store
+    steps = {entry.facts["step"] for entry in store.all_named(f"phases/{base}/checkpoints")}
+    assert {10, 20} <= steps <= {*range(25)}
+    assert not store.all_named(f"phases/{base}/model")
+    result = smokyquartz.verify(run, progress=False)
+    assert (result.ok, result.steps) == (True, 34)
+
+
+def test_weights_that_the_record_has_lost_stop_it(project):
+    run = project / "run"
+    shutil.move(run, project / "old")
+    shutil.copytree(project / "old/store", run / "store")
+    smokyquartz.clean(project / "raw/en.jsonl", run, progress=False)
+    with pytest.raises(QuartzError, match="no record of"):
+        smokyquartz.gc(run, yes=True)

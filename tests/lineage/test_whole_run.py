@@ -60,6 +60,11 @@ def test_verify_covers_the_start_and_the_scores(whole, tmp_path, pattern):
     assert str(file.parent) in smokyquartz.verify(folder / "run", progress=False).difference
 
 
+def test_gc_spares_the_scorer(whole):
+    assert any(whole.glob("run/store/scorer/*"))
+    assert "scorer" not in smokyquartz.gc(whole / "run").kinds
+
+
 def test_after_gc_neither_a_build_nor_an_ablation_has_anything_to_do(whole, tmp_path):
     folder = shutil.copytree(whole, tmp_path / "copy")
     recipe, run = folder / "recipe.toml", folder / "run"

@@ -8,8 +8,9 @@ from os import PathLike
 from pathlib import Path
 
 from smokyquartz.errors import QuartzError
-from smokyquartz.lineage.origin import Model, find_model, models_of
-from smokyquartz.lineage.unused import own_phases, unused_entries
+from smokyquartz.lineage.forgetting import forgotten_weights, trainings_without
+from smokyquartz.lineage.origin import Model, models_of
+from smokyquartz.lineage.unused import refuse_unrecorded_weights, unused_entries
 from smokyquartz.store.run import Run
 
 
@@ -27,8 +28,8 @@ def gc(
 ) -> Collection:
     """List what neither the run nor any model in its store uses. With `yes`, delete it.
 
-    `model`, the key of an earlier one, adds its training: the weights, and the inputs that nothing
-    else uses. Deleting those takes `forget` as well.
+    `model`, the key of an earlier one, adds its weights and checkpoints, and the inputs that
+    nothing else uses. Deleting those takes `forget` as well.
     """
     if (yes or forget) and forget == (model is None):
         raise QuartzError("To delete an earlier model's weights, give --model KEY --forget --yes.")
@@ -38,11 +39,9 @@ def gc(
         if yes:
             locks.enter_context(opened.locked())
             locks.enter_context(opened.beside_builds())
-        trainings, unused, kinds = list(opened.note("trainings")), [], Counter[str]()
-        if model is not None:
-            if (number := find_model(opened, model).training) == len(trainings) - 1:
-                raise QuartzError(f"'{model}' is the run's present model. Give an earlier one.")
-            unused = own_phases(opened, trainings.pop(number), trainings)
+        refuse_unrecorded_weights(opened)
+        trainings = opened.note("trainings") if model is None else trainings_without(opened, model)
+        unused, kinds = [*forgotten_weights(opened, trainings)], Counter[str]()
         unused += unused_entries(opened, opened.notes | {"trainings": trainings})
         for address in unused:
             files = filter(Path.is_file, (opened.store.root / address).rglob("*"))

@@ -26,7 +26,10 @@ def verify(
         return
     if as_json:
         print_json(result)
-    raise QuartzError(f"{result.difference}\nPut back what was there, or run `quartz build` again.")
+    raise QuartzError(
+        f"{result.difference}\nPut back what was there, or run `quartz build` again. If it is a "
+        "file in the run, delete it first: a build takes one of the same size and time for sound."
+    )
 
 
 def _render(result: "Verification") -> "RenderableType":
@@ -47,4 +50,7 @@ def _render(result: "Verification") -> "RenderableType":
                 "remote, replaced, or not where a build last read them."
             )
         )
+    if added := result.foreign:
+        amount = counted(len(added), "file")
+        lines.append(warning(f"Not checked: {amount} that no build wrote, such as {added[0]}."))
     return Group(*lines)

@@ -11,7 +11,9 @@ from smokyquartz.errors import QuartzError
 from smokyquartz.index.stage import index_spec
 from smokyquartz.lineage.digests import (
     DifferenceError,
+    Expected,
     compare,
+    foreign_files,
     public_files,
     raw_files,
     stored_files,
@@ -39,19 +41,18 @@ class Verification:
     raw_files: int = 0  # these three count what was found to be right
     stored_files: int = 0
     steps: int = 0
-    unchecked: list[str] = field(
-        default_factory=list
-    )  # raw files that are remote, gone or replaced
+    unchecked: list[str] = field(default_factory=list)  # raw files: remote, gone or replaced
+    foreign: list[str] = field(default_factory=list)  # public files that no build wrote
 
 
 def check_chain(origin: Origin, workers: int | None) -> Verification:
     result, run = Verification(stages=list(origin.specs)), origin.run
     raw, result.unchecked = raw_files(origin)
+    result.foreign = [] if origin.model else foreign_files(run)
     try:
         result.raw_files = compare(raw, "raw files")
-        stored = [file for address in _addresses(origin) for file in stored_files(run, address)]
         public = [] if origin.model else public_files(run)
-        result.stored_files = compare([*stored, *public], "stored files")
+        result.stored_files = compare([*_stored(origin), *public], "stored files")
         exposure = Exposure(origin) if "encode" in origin.specs else None
         _check_links(origin, exposure)
         if exposure:
@@ -62,16 +63,28 @@ def check_chain(origin: Origin, workers: int | None) -> Verification:
     return result
 
 
-def _addresses(origin: Origin) -> Iterator[str]:
-    """Of each stage's entry, with the checkpoints and models after the data that made them."""
-    store = origin.run.store
+def _stored(origin: Origin) -> Iterator[Expected]:
+    """Each stage's files, with the checkpoints and models after the data that made them."""
+    run = origin.run
     for name, spec in origin.specs.items():
-        if not (name == "train" and origin.model):  # that training may never have finished
-            yield spec.address
+        # An earlier training may never have finished.
+        if name != "train" or not origin.model or run.store.folder(spec).exists():
+            yield from stored_files(run, spec.address)
         if name == "encode":
-            for key in phase_keys(origin.training):
-                for kind in (checkpoints_name(key), model_name(key)):
-                    yield from (f"{kind}/{f.name}" for f in sorted((store.root / kind).glob("*")))
+            yield from _weights(origin)
+    if "dedup" in origin.specs and (corpus := run.store.find(origin.specs["dedup"])):
+        index = index_spec(corpus)  # `trace` may have built it
+        if index != origin.specs.get("index") and run.store.folder(index).exists():
+            yield from stored_files(run, index.address)
+
+
+def _weights(origin: Origin) -> Iterator[Expected]:
+    run = origin.run
+    for key in phase_keys(origin.training):
+        for address in run.store.addresses(checkpoints_name(key)):
+            yield from stored_files(run, address, is_checkpoint=True)
+        for address in run.store.addresses(model_name(key)):
+            yield from stored_files(run, address)
 
 
 def _check_links(origin: Origin, exposure: Exposure | None) -> None:

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from smokyquartz import progress
 from smokyquartz.lineage.origin import Origin
-from smokyquartz.store.entries import MANIFEST
+from smokyquartz.store.entries import MANIFEST, sealed
 from smokyquartz.store.files import digest_file, read_json
-from smokyquartz.store.run import Run
+from smokyquartz.store.run import PUBLIC_FOLDERS, Run
 from smokyquartz.store.spec import Spec
 
 _THREADS = 8
@@ -23,12 +24,14 @@ class Expected(NamedTuple):
     path: Path
     name: str  # for a message
     sha256: str
+    checkpoint: Path | None = None  # its folder, which a running build may discard whole
 
 
 def raw_files(origin: Origin) -> tuple[list[Expected], list[str]]:
     """The user's files that are where a build last read them, and the names of the others."""
     inputs = {name: d for spec in origin.specs.values() for name, d in spec.inputs.items()}
-    latest = origin.run.note("stages")["clean"]["inputs"]
+    stages = origin.run.note("stages").values()
+    latest = {name: digest for spec in stages for name, digest in spec["inputs"].items()}
     sources = tuple(f"{name}/" for name in origin.specs["clean"].settings["sources"])
     here, elsewhere = [], []
     for name, digest in inputs.items():
@@ -41,20 +44,39 @@ def raw_files(origin: Origin) -> tuple[list[Expected], list[str]]:
     return here, elsewhere
 
 
-def stored_files(run: Run, address: str) -> Iterator[Expected]:
+def stored_files(run: Run, address: str, is_checkpoint: bool = False) -> Iterator[Expected]:
     """Those of an entry's parts, and then its own. Sizes and times are not trusted."""
     folder = run.store.root / address
     try:
         manifest = read_json(folder / MANIFEST)
         spec, parts, files = Spec(**manifest["spec"]), manifest["parts"], manifest["files"]
     except (OSError, ValueError, KeyError, TypeError) as error:
+        if is_checkpoint and not folder.exists():
+            return
         raise DifferenceError(f"{folder / MANIFEST} is missing or damaged.") from error
     if spec.address != address:
         raise DifferenceError(f"{folder / MANIFEST} is that of another output.")
+    if sealed(manifest)["seal"] != manifest.get("seal"):
+        raise DifferenceError(f"{folder / MANIFEST} has changed.")
+    if added := {*_visible_files(folder)} - {*files, MANIFEST}:
+        raise DifferenceError(f"{folder / min(added)} has been added to a stored output.")
     for part in parts:
         yield from stored_files(run, part)
     for name, file in files.items():
-        yield Expected(folder / name, str(folder / name), file["sha256"])
+        path = folder / name
+        yield Expected(path, str(path), file["sha256"], folder if is_checkpoint else None)
+
+
+def foreign_files(run: Run) -> list[str]:
+    """In the public folders. A reader of `corpus/` would take one for a part of it."""
+    names = (f"{top}/{name}" for top in PUBLIC_FOLDERS for name in _visible_files(run.folder / top))
+    return [name for name in names if name not in run.note("published")]
+
+
+def _visible_files(folder: Path) -> list[str]:
+    """File managers leave hidden ones behind."""
+    files = filter(Path.is_file, folder.rglob("[!.]*"))
+    return sorted(file.relative_to(folder).as_posix() for file in files)
 
 
 def public_files(run: Run) -> list[Expected]:
@@ -67,15 +89,13 @@ def compare(files: Sequence[Expected], label: str) -> int:
     """Gives how many different files were read. One with several names is read once."""
     by_identity: dict[tuple[object, int], list[Expected]] = {}
     for file in dict.fromkeys(files):
-        status = file.path.stat() if file.path.is_file() else None
-        identity = ((status.st_dev, status.st_ino), status.st_size) if status else (file, 0)
-        by_identity.setdefault(identity, []).append(file)
+        by_identity.setdefault(_identity(file.path), []).append(file)
     sizes = [identity[-1] for identity in by_identity]
     with ThreadPoolExecutor(_THREADS) as pool, progress.track(label, sum(sizes)) as bar:
-        digests = pool.map(_digest, (names[0].path for names in by_identity.values()))
+        digests = pool.map(_digest, by_identity.values())
         try:
             for names, size, digest in zip(by_identity.values(), sizes, digests, strict=True):
-                if wrong := [file for file in names if file.sha256 != digest]:
+                if wrong := [f for f in names if f.sha256 != digest and not _discarded(f)]:
                     raise DifferenceError(_describe(wrong, digest))
                 bar.update(bar.done + size)
         finally:
@@ -83,8 +103,23 @@ def compare(files: Sequence[Expected], label: str) -> int:
     return len(by_identity)
 
 
-def _digest(path: Path) -> str | None:
-    return digest_file(path) if path.is_file() else None
+def _identity(path: Path) -> tuple[object, int]:
+    """The same for each name of a file, and its size."""
+    with suppress(FileNotFoundError):
+        status = path.stat()
+        return (status.st_dev, status.st_ino), status.st_size
+    return path, 0
+
+
+def _digest(names: Sequence[Expected]) -> str | None:
+    for file in names:
+        with suppress(FileNotFoundError):
+            return digest_file(file.path)
+    return None
+
+
+def _discarded(file: Expected) -> bool:
+    return file.checkpoint is not None and not file.checkpoint.exists()
 
 
 def _describe(names: Sequence[Expected], digest: str | None) -> str:

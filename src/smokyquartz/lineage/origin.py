@@ -31,9 +31,9 @@ def models_of(run: Run) -> list[Model]:
     return sorted(models.values(), key=lambda model: -model.training)
 
 
-def phase_keys(training: Json) -> list[str]:
-    """In order, all under which one of the run's trainings keeps models and checkpoints."""
-    return [key for keys in training.get("keys", {}).values() for key in keys]
+def phase_keys(training: Json) -> dict[str, int]:
+    """In order, all under which a training keeps models and checkpoints, with their last steps."""
+    return {key: last for keys in training.get("keys", {}).values() for key, last in keys.items()}
 
 
 def find_model(run: Run, name: str) -> Model:

@@ -4,28 +4,31 @@ So a new stage, or a new note in `run.json`, needs no change here to be safe.
 """
 
 import re
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator
 
+from smokyquartz.errors import QuartzError
 from smokyquartz.index.stage import index_spec
 from smokyquartz.lineage.origin import phase_keys
 from smokyquartz.store.entries import MANIFEST
 from smokyquartz.store.files import Json, read_json
 from smokyquartz.store.run import Run
 from smokyquartz.store.spec import Spec
-from smokyquartz.training.history import model_name
 
 # All that is ever deleted: what a build makes again from the raw files, byte for byte. Weights,
-# checkpoints and scores are not among them.
-_REMAKEABLE = {"scorer", "clean", "dedup", "tokenizer", "encode", "index", "report"}
+# checkpoints, scorers and scores are not among them.
+_REMAKEABLE = {"clean", "dedup", "tokenizer", "encode", "index", "report"}
 _SPEC_KEYS = Spec("", 0).to_json().keys()
 
 
-def own_phases(run: Run, training: Json, others: Sequence[Json]) -> list[str]:
-    """The folders of a training's models and checkpoints, but for those that others share."""
-    shared = {key for other in others for key in phase_keys(other)}
-    folders = (Path(model_name(key)).parent for key in phase_keys(training) if key not in shared)
-    return [str(folder) for folder in folders if (run.store.root / folder).exists()]
+def refuse_unrecorded_weights(run: Run) -> None:
+    """As when `run.json` was lost and made again: any output may be among their inputs."""
+    known = {key for training in run.note("trainings") for key in phase_keys(training)}
+    for manifest in run.store.root.glob(f"phases/*/*/*/{MANIFEST}"):
+        if (folder := manifest.parents[2]).name not in known:
+            raise QuartzError(
+                f"{folder} holds weights that run.json has no record of, so nothing shows which "
+                "outputs they were made from. Build their recipe again, or move that folder away."
+            )
 
 
 def unused_entries(run: Run, notes: Json) -> list[str]:
@@ -40,7 +43,7 @@ def unused_entries(run: Run, notes: Json) -> list[str]:
         if manifest.stat().st_mtime_ns <= run.recorded_at
     }
     stored = {file.parent.relative_to(root).as_posix() for file in root.rglob(MANIFEST)}
-    waiting, used = [*(stored - doubtful), *_mentioned(notes)], set[str]()
+    waiting, used = [*(stored - doubtful), *_mentioned(notes), *_shown(run)], set[str]()
     while waiting:
         if (address := waiting.pop()) in used:
             continue
@@ -53,6 +56,14 @@ def unused_entries(run: Run, notes: Json) -> list[str]:
         if address.startswith("dedup/") and (corpus := run.store.open(address)):
             waiting += stored & {index_spec(corpus).address}  # `trace` may have built it
     return sorted(doubtful - used)
+
+
+def _shown(run: Run) -> Iterator[str]:
+    """The report and the cards in the public folders, which are also made outside any stage."""
+    public = {file["sha256"] for file in run.note("published").values() if file}
+    for entry in [*run.store.all_named("report"), *run.store.all_named("report-cards")]:
+        if all(file["sha256"] in public for file in entry.files.values()):
+            yield entry.address
 
 
 def _mentioned(value: object) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Entries: folders that appear whole, by rename, with a manifest of what they hold."""
 
+import json
 import shutil
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,6 +12,12 @@ from smokyquartz.store.files import Json, describe, digest_json, intact, read_js
 from smokyquartz.store.spec import Spec
 
 MANIFEST = "manifest.json"
+
+
+def sealed(manifest: Json) -> Json:
+    """With its own digest, by which `verify` finds a change to its facts or its list of parts."""
+    content = {name: value for name, value in manifest.items() if name != "seal"}
+    return content | {"seal": digest_json(json.dumps(content))}  # as it is read back, unsorted
 
 
 class Output(NamedTuple):
@@ -76,10 +83,13 @@ class Store:
         """The entry for `spec`, if it and all its parts are there and undamaged."""
         return self.open(spec.address)
 
+    def addresses(self, name: str) -> list[str]:
+        """Of every entry whose spec has this name, damaged or not."""
+        return sorted(f"{name}/{f.name}" for f in (self.root / name).glob("*") if f.is_dir())
+
     def all_named(self, name: str) -> list[Entry]:
         """Every undamaged entry whose spec has this name."""
-        found = (self.open(f"{name}/{folder.name}") for folder in (self.root / name).glob("*"))
-        return list(filter(None, found))
+        return list(filter(None, map(self.open, self.addresses(name))))
 
     def discard(self, entry: Entry) -> None:
         shutil.rmtree(entry.folder.rename(self.scratch / uuid.uuid4().hex))
@@ -88,13 +98,15 @@ class Store:
         folder = self.root / address
         try:
             manifest = read_json(folder / MANIFEST)
-            whole = all(intact(folder / name, file) for name, file in manifest["files"].items())
-        except (FileNotFoundError, ValueError):
+            spec, files, facts = Spec(**manifest["spec"]), manifest["files"], manifest["facts"]
+            whole = all(intact(folder / name, file) for name, file in files.items())
+            addresses = manifest["parts"]
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
             return None
-        parts = tuple(filter(None, map(self.open, manifest["parts"])))
-        if not whole or len(parts) < len(manifest["parts"]):
+        parts = tuple(filter(None, map(self.open, addresses)))
+        if not whole or len(parts) < len(addresses) or spec.address != address:
             return None
-        return Entry(folder, Spec(**manifest["spec"]), manifest["files"], manifest["facts"], parts)
+        return Entry(folder, spec, files, facts, parts)
 
     def make(self, spec: Spec, write: Callable[[Path], Output]) -> Entry:
         """Let `write` fill an empty folder, then put that in place as the entry for `spec`."""
@@ -111,7 +123,7 @@ class Store:
                 "facts": facts,
                 "parts": [part.address for part in parts],
             }
-            write_json(unfinished / MANIFEST, manifest)
+            write_json(unfinished / MANIFEST, sealed(manifest))
             folder = self.folder(spec)
             folder.parent.mkdir(parents=True, exist_ok=True)
             shutil.rmtree(folder, ignore_errors=True)  # a damaged forerunner

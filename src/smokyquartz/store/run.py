@@ -18,6 +18,7 @@ from smokyquartz.store.spec import Spec
 FORMAT = 1
 PUBLIC_FOLDERS = ("corpus", "removed", "audit", "quality", "tokenizer", "models", "evaluation")
 _RECORD = "run.json"
+_STAMP = "recorded"  # touched by builds alone, while other commands write to the record too
 
 
 def is_run(folder: Path) -> bool:
@@ -38,12 +39,13 @@ class Run:
             return {"format": FORMAT, "stages": {}, "current": [], "published": {}, "trainings": []}
         try:
             record = read_json(self.folder / _RECORD)
-        except ValueError as error:
+            is_newer = record["format"] > FORMAT
+        except (ValueError, KeyError, TypeError) as error:
             raise QuartzError(
                 f"{self.folder / _RECORD} is damaged ({error}). Delete it, move the public "
                 "folders away and build again: what is finished in store/ is reused."
             ) from error
-        if record["format"] > FORMAT:
+        if is_newer:
             raise QuartzError(
                 f"{self.folder} is a run of format {record['format']}, and this release reads "
                 f"up to format {FORMAT}. Upgrade Smoky Quartz to open it."
@@ -151,12 +153,13 @@ class Run:
         """Make these the run's outputs. Other stages are out of date, but their specs stay."""
         specs = {entry.spec.name: entry.spec.to_json() for entry in entries}
         self.take_note(stages=self._record["stages"] | specs, current=list(specs))
-        (self.folder / _RECORD).touch()
+        (self.store.root / _STAMP).touch()
 
     @property
     def recorded_at(self) -> int:
         """In nanoseconds. A newer entry may be the work of a build that has not finished."""
-        return (self.folder / _RECORD).stat().st_mtime_ns
+        stamp = self.store.root / _STAMP
+        return stamp.stat().st_mtime_ns if stamp.exists() else 0
 
     def open_live(self, name: str) -> TextIO:
         """A public file to watch while its stage runs. Publishing that folder replaces it."""

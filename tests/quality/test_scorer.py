@@ -116,7 +116,7 @@ def test_too_few_examples_and_a_damaged_file_are_refused(tmp_path):
 
 
 def test_fields_are_read_as_people_write_them():
-    values = ["2.5", '"0,25"', '" 3 "', "true", '"FALSE"', '"High"', "null", '"inf"', "[1]"]
+    values = ["2.5", '"０，２５"', '" 3 "', "true", '"FALSE"', '"High"', "null", '"inf"', "[1]"]
     meta = pa.array([*(f'{{"m": {{"s": {value}}}}}' for value in values), "{}"])
     nan = np.nan
     np.testing.assert_equal(

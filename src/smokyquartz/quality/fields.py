@@ -1,6 +1,7 @@
 """Scores and labels that records carry in a field."""
 
 import math
+import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -28,7 +29,7 @@ def _value(record: dict[str, object], field: str) -> object:
 
 def _number(value: object) -> float:
     """CSV has only strings, and a spreadsheet may write a decimal comma."""
-    text = str(value).strip().lower().replace(",", ".")
+    text = unicodedata.normalize("NFKC", str(value)).strip().lower().replace(",", ".")
     with suppress(ValueError):
         if math.isfinite(number := float({"true": "1", "false": "0"}.get(text, text))):
             return number

@@ -20,7 +20,11 @@ class Processes:
         self.most_tasks = 2 * count  # so that none waits to be handed its next
         # Unlike multiprocessing, loky does not run the user's script again in each worker.
         self._pool = loky.ProcessPoolExecutor(
-            count, initializer=_exit_with_parent, initargs=(os.getpid(),), env=ONE_THREAD
+            count,
+            initializer=_exit_with_parent,
+            initargs=(os.getpid(),),
+            # Where psutil is installed, loky would take a larger shard for a leak, and warn.
+            env=ONE_THREAD | {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e15"},
         )
 
     def submit(self, call: Callable[[], object]) -> Future[Any]:

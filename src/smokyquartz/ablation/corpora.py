@@ -1,7 +1,7 @@
 """Build every variant's tokens in one store, so that what they have in common is made once."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -30,7 +30,6 @@ class Builder:
 
     run: Run
     workers: Workers
-    used: set[str] = field(default_factory=set)
 
     def stage(self, name: str, recipe: Recipe, done: Mapping[str, Entry]) -> Entry:
         stage, store = STAGES[name](recipe, self.run, done), self.run.store
@@ -43,8 +42,7 @@ class Builder:
         return done | {"dedup": self.stage("dedup", recipe, done)}
 
     def keep(self, entry: Entry) -> Entry:
-        """`quartz gc` spares what is noted here."""
-        self.used.add(entry.address)
+        """`quartz gc` spares what is noted here. The note only grows, since the models stay too."""
         self.run.take_note(ablation=sorted({*self.run.notes.get("ablation", []), entry.address}))
         return entry
 
@@ -74,7 +72,6 @@ def prepare_variants(
         except QuartzError as error:
             raise QuartzError(f"In the variant '{name}': {error}") from error
         prepared[name] = Prepared(recipe, done)
-    builder.run.take_note(ablation=sorted(builder.used))
     return prepared, held_out
 
 

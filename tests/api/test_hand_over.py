@@ -2,11 +2,13 @@ import json
 import pickle
 import struct
 from collections import Counter
+from itertools import chain
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from support import decode, edit, metrics, rows, sample_texts, write_jsonl
+from chat_support import messages, write_talk
+from support import decode, edit, metrics, quartz, rows, sample_texts, write_jsonl
 
 from smokyquartz import Batches, QuartzError, build, export
 from smokyquartz.tokenizer.engine import Tokenizer
@@ -24,11 +26,11 @@ def test_json_lines_hold_each_document_under_its_split(built_run, tmp_path):
     assert sum(result.documents.values()) == len(written)
 
 
-def test_megatron_files_lead_from_each_position_to_its_document(built_run, tmp_path):
-    export(built_run, tmp_path, format="megatron", progress=False)
-    tokenizer = Tokenizer(tmp_path / "tokenizer/tokenizer.json")
+def megatron_documents(folder):
+    """By id, the split and the text."""
+    tokenizer = Tokenizer(folder / "tokenizer/tokenizer.json")
     found = {}
-    for file in tmp_path.glob("*/*.idx"):
+    for file in folder.glob("*/*.idx"):
         index = file.read_bytes()
         magic, version, code, count, documents = struct.unpack_from("<9sQBQQ", index)
         assert (magic, version, code, documents) == (b"MMIDIDX\0\0", 1, 8, count + 1)
@@ -44,8 +46,33 @@ def test_megatron_files_lead_from_each_position_to_its_document(built_run, tmp_p
                 file.parent.name,
                 decode(tokenizer, tokens[row["start"] : row["end"]].tolist()),
             )
+    return found
+
+
+def test_megatron_files_lead_from_each_position_to_its_document(built_run, tmp_path):
+    export(built_run, tmp_path, format="megatron", progress=False)
+    found = megatron_documents(tmp_path)
     corpus = rows(built_run / "corpus")
     assert found == {row["id"]: (row["split"], row["text"]) for row in corpus}
+
+
+def test_megatron_gets_no_conversation_since_it_would_learn_the_prompts(tmp_path):
+    talks = [{"messages": messages(f"Is stone {n} heavy?", "It is.")} for n in range(5)]
+    texts = sample_texts("en")[:5]
+    write_jsonl(tmp_path / "mixed.jsonl", chain(*zip(talks, texts, strict=True)))
+    write_talk(tmp_path)
+    recipe, run = tmp_path / "recipe.toml", tmp_path / "run"
+    recipe.write_text('sources.talk.path = "raw/talk.jsonl"\n')
+    build(recipe, run, until="encode", workers=1, progress=False)
+    with pytest.raises(QuartzError, match="only conversations"):
+        export(run, tmp_path / "out", format="megatron", progress=False)
+
+    edit(recipe, "\n", '\nsources.mixed = {path = "mixed.jsonl", kind = "verbatim"}')
+    build(recipe, run, until="encode", workers=1, progress=False)
+    said = quartz("export", run, "--format", "megatron", "--out", tmp_path / "out").stdout
+    assert f"{len(rows(run / 'corpus')) - 5} conversations are left out" in said
+    found = {name: text for name, (_, text) in megatron_documents(tmp_path / "out").items()}
+    assert found == {f"mixed/mixed.jsonl:{2 * n}": text for n, text in enumerate(texts, 1)}
 
 
 @pytest.mark.parametrize("form", ["jsonl", "megatron"])

@@ -37,6 +37,7 @@ class Export:
     files: list[str]
     phase: str | None = None  # of a model
     step: int | None = None
+    conversations_left_out: int = 0  # by `megatron`, which has no loss mask
 
 
 def export(
@@ -60,16 +61,16 @@ def export(
         raise QuartzError(f"There is no format '{format}'. {suggestion(format, _FORMATS)}")
     if names_a_checkpoint and format != "model":
         raise QuartzError(f"--phase and --step choose a model. Leave them out for '{format}'.")
-    opened, documents = Run(Path(run)), {}
+    opened, documents, left_out = Run(Path(run)), {}, 0
     with shown(progress), _appearing_whole(out) as staging:
         if format == "model":
             phase, step = _write_model(opened, phase, step, staging)
+        elif format == "jsonl":
+            documents = _write_jsonl(workers, opened, staging)
         else:
-            write = partial(_write_jsonl, workers) if format == "jsonl" else _write_megatron
-            written = write(opened, staging)
-            documents = {split: written[split] for split in _SPLITS}
+            documents, left_out = _write_megatron(opened, staging)
     files = sorted(path.relative_to(out).as_posix() for path in out.rglob("*") if path.is_file())
-    return Export(out, documents, files, phase, step)
+    return Export(out, documents, files, phase, step, left_out)
 
 
 @contextmanager
@@ -111,11 +112,12 @@ def _write_model(run: Run, phase: str | None, step: int | None, out: Path) -> tu
     return plan.name, checkpoint.facts["step"]
 
 
-def _write_jsonl(worker_count: int | None, run: Run, out: Path) -> Counter[str]:
+def _write_jsonl(worker_count: int | None, run: Run, out: Path) -> dict[str, int]:
     shards = corpus_shards(run.entry("dedup"))
     tasks, sizes = list(enumerate(shards)), [shard.size for shard in shards]
     with Workers(worker_count, out.parent) as workers:
-        return sum(workers.map(partial(_shard_to_jsonl, out), tasks, sizes, "export"), Counter())
+        counts = list(workers.map(partial(_shard_to_jsonl, out), tasks, sizes, "export"))
+    return {split: sum(written[split] for written in counts) for split in _SPLITS}
 
 
 def _shard_to_jsonl(out: Path, task: tuple[int, CorpusShard]) -> Counter[str]:
@@ -131,17 +133,24 @@ def _shard_to_jsonl(out: Path, task: tuple[int, CorpusShard]) -> Counter[str]:
     return written
 
 
-def _write_megatron(run: Run, out: Path) -> Counter[str]:
+def _write_megatron(run: Run, out: Path) -> tuple[dict[str, int], int]:
+    """Gives the documents of each split, and the conversations that are left out."""
     encoded, corpus = run.entry("encode"), corpus_shards(run.entry("dedup"))
     shutil.copytree(run.entry("tokenizer").folder / "tokenizer", out / "tokenizer")
-    written: Counter[str] = Counter()
+    written = dict.fromkeys(_SPLITS, 0)
     with track(
         "export", sum(s["tokens"] for s in encoded.facts["sources"].values()), "tokens"
     ) as bar:
         for split in _SPLITS:
             for source, shards in token_shards(encoded, split).items():
                 # Megatron cannot map an empty file.
-                if filled := [(s, corpus[s.number]) for s in shards if s.tokens]:
+                if filled := [(s, corpus[s.number]) for s in shards if any(s.streams)]:
                     written[split] += write_megatron(out / split / source, filled)
                 bar.update(min(bar.done + sum(s.tokens for s in shards), bar.total))
-    return written
+    stored = sum(part.facts[split]["documents"] for part in encoded.parts for split in _SPLITS)
+    if (left_out := stored - sum(written.values())) and left_out == stored:
+        raise QuartzError(
+            "This run has only conversations, and Megatron's format has no mask to keep the loss "
+            "on the replies. `smokyquartz.Batches` gives their tokens with that mask."
+        )
+    return written, left_out

@@ -35,5 +35,10 @@ def export(
     """
     done = smokyquartz.export(run, out, format=format, phase=phase, step=step, workers=workers)
     lines = [f"{out / split}: {count:,} documents" for split, count in done.documents.items()]
+    if count := done.conversations_left_out:
+        lines.append(
+            f"{count:,} conversations are left out: this format has no mask to keep the loss on "
+            "the replies. `smokyquartz.Batches` gives them with one."
+        )
     model = f"{out}: the model after step {done.step} of '{done.phase}'"
     show(done, as_json, lambda _: "\n".join(lines or [model]))

@@ -1,6 +1,8 @@
-"""Write tokens as Megatron's `.bin` and `.idx`, with a table from positions back to documents."""
+"""Write tokens as Megatron's `.bin` and `.idx`, with a table from positions back to documents.
 
-import shutil
+Conversations are left out: the format has no loss mask, so the prompts would be learnt too.
+"""
+
 import struct
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +12,7 @@ import pyarrow as pa
 
 from smokyquartz.corpus import CorpusShard
 from smokyquartz.schema import parquet_writer
-from smokyquartz.tokens.shards import TOKENS_FILE, TokenShard
+from smokyquartz.tokens.shards import CONVERSATIONS, TOKENS_FILE, TokenShard
 
 # Row i is sequence i of the index, and holds the tokens from `start` up to `end` of the `.bin`.
 POSITIONS = pa.schema([("id", pa.string()), ("start", pa.int64()), ("end", pa.int64())])
@@ -20,22 +22,21 @@ _TYPE_CODES = {"<u2": 8, "<i4": 4}
 
 
 def write_megatron(prefix: Path, shards: Sequence[tuple[TokenShard, CorpusShard]]) -> int:
-    """One data set from shards of one split, each document one sequence. Gives their number."""
+    """One data set from shards of one split, each text one sequence. Gives their number."""
     lengths, position = [], 0
     with (
         parquet_writer(Path(f"{prefix}.parquet"), POSITIONS) as table,
         Path(f"{prefix}.bin").open("wb") as tokens,
     ):
         for shard, documents in shards:
-            with (shard.folder / TOKENS_FILE).open("rb") as part:
-                shutil.copyfileobj(part, tokens, 2**22)
-            offsets = shard.offsets() + position
-            table.write(
-                pa.table(
-                    [documents.ids(shard.folder.name), offsets[:-1], offsets[1:]], schema=POSITIONS
-                )
-            )
-            lengths.append(np.diff(offsets).astype("<i4"))
+            stored = shard.offsets()
+            sizes, is_text = np.diff(stored), shard.stream_numbers(stored) != CONVERSATIONS
+            part = np.memmap(shard.folder / TOKENS_FILE, shard.dtype, "r")
+            tokens.write((part if is_text.all() else part[np.repeat(is_text, sizes)]).data)
+            ids = documents.ids(shard.folder.name).filter(is_text)
+            offsets = np.append(0, sizes[is_text].cumsum()) + position
+            table.write(pa.table([ids, offsets[:-1], offsets[1:]], schema=POSITIONS))
+            lengths.append(sizes[is_text].astype("<i4"))
             position = offsets[-1]
 
     dtype, count = shards[0][0].dtype, sum(map(len, lengths))
@@ -44,7 +45,5 @@ def write_megatron(prefix: Path, shards: Sequence[tuple[TokenShard, CorpusShard]
         index.write(_MAGIC + struct.pack("<QBQQ", _VERSION, _TYPE_CODES[dtype], count, count + 1))
         index.write(sizes.data)
         index.write(((np.cumsum(sizes, dtype="<i8") - sizes) * np.dtype(dtype).itemsize).data)
-        index.write(
-            np.arange(count + 1, dtype="<i8").data
-        )  # the sequence that starts each document
+        index.write(np.arange(count + 1, dtype="<i8").data)  # each document's first sequence
     return count

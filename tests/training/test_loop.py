@@ -1,4 +1,6 @@
+import gc
 import math
+import weakref
 from collections import Counter
 
 import pytest
@@ -116,3 +118,20 @@ def test_the_held_out_sample_is_the_same_text_for_any_tokenizer_and_context(proj
         sampled.append(sizes)
     assert sampled[0] == pytest.approx(sampled[1], abs=12)
     assert sampled[0].total() == pytest.approx(2000, abs=60)
+
+
+def test_a_phase_leaves_no_weights_on_the_device_for_the_next(project, monkeypatch):
+    edit(project / "recipe.toml", "steps = 4", "steps = 1")
+    make, held = loop.new_optimizer, []
+
+    def noting(model, name):
+        held.extend(map(weakref.ref, model.parameters()))
+        return make(model, name)
+
+    monkeypatch.setattr(loop, "new_optimizer", noting)
+    gc.disable()  # it runs when objects are many, however much memory they hold
+    try:
+        build(project / "recipe.toml", project / "run", until="train", retrain=True, recompute=True)
+        assert {weight() is None for weight in held} == {True}
+    finally:
+        gc.enable()

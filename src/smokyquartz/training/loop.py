@@ -1,5 +1,6 @@
 """The training loop, the same for every phase and for every process of a team."""
 
+import gc
 import time
 from collections.abc import Callable
 from threading import Event
@@ -45,6 +46,9 @@ def train(
             f"The device ran out of memory with {order.layout}. Free it of other programs, or try "
             "--micro-batch 1, --recompute, --sequence or more devices. Checkpoints are kept."
         ) from error
+    # Sharded, compiled or recomputing, a model refers to itself, and would stay on the device.
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def _train(

@@ -78,7 +78,6 @@ def take_part(
     course = open_course(run)
     with Team(device, order.layout, rank, board).connected() as team:
         train(course, order, run.store, team, report)
-    torch.cuda.empty_cache()
 
 
 def _next_board() -> "Store":

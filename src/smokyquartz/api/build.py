@@ -6,10 +6,12 @@ from os import PathLike
 from pathlib import Path
 
 from smokyquartz.errors import QuartzError
+from smokyquartz.model.shape import first_shape
 from smokyquartz.pipeline import StageReport, run_stages
 from smokyquartz.progress import shown
 from smokyquartz.recipe import Recipe, load_recipe
 from smokyquartz.store.run import Run
+from smokyquartz.tokenizer.stage import expected_facts
 from smokyquartz.training.parallel.layout import Layout
 from smokyquartz.training.parallel.torchrun import follow, leading, torchrun_job
 
@@ -58,5 +60,7 @@ def build(
         count, nodes = (job.devices, job.nodes) if job else (1 if devices is None else devices, 1)
         layout = Layout(count, pipeline, sequence, replicas, micro_batch, recompute, nodes=nodes)
         recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
+        if pipeline > 1 or sequence > 1:  # now, and not after hours of cleaning
+            layout.check(first_shape(recipe.model, expected_facts(recipe)))
         stages = run_stages(recipe, Run(Path(out)), until, retrain, workers, cluster, layout)
     return Build(Path(out), stages)

@@ -6,9 +6,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support import write_project
 from torch.utils.flop_counter import FlopCounterMode
 
-from smokyquartz import QuartzError
+from smokyquartz import QuartzError, build
 from smokyquartz.model.llama import new_llama
 from smokyquartz.model.shape import shape_of
 from smokyquartz.recipe.training import ModelSettings
@@ -70,6 +71,17 @@ def test_memory_is_given_up_in_the_order_of_least_cost():
     assert fitted(Layout(64, nodes=8), 1.1 * A800) == (8, False, False)
     assert fitted(Layout(8), shape=replace(PAPER, context=32768)) == (1, False, True)
     assert fitted(Layout(8, sequence=8), shape=replace(PAPER, context=32768)) == (1, False, False)
+
+
+@pytest.mark.parametrize(("rows", "expected"), [(96, 32), (60, 30), (7, 7), (97, 32), (194, 32)])
+def test_rows_that_do_not_divide_evenly_still_go_in_large_micro_batches(rows, expected):
+    assert fit(Layout(), replace(PAPER, context=512), rows, 10**13).micro_batch == expected
+
+
+def test_a_layout_that_the_model_cannot_have_is_refused_before_any_stage(tmp_path):
+    with pytest.raises(QuartzError, match="2 at most"):
+        build(write_project(tmp_path), tmp_path / "run", devices=3, pipeline=3)
+    assert not (tmp_path / "run").exists()
 
 
 def test_what_the_user_gives_stands():

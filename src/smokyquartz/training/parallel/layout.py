@@ -135,7 +135,7 @@ def _fastest_first(given: Layout, shape: Shape, rows: int, kind: str) -> Iterato
         most = min(most, own // (4 * given.pipeline))
     elif kind == "cpu":  # whose cores take one each, unless that makes them very small
         most = min(most, max(own, most) // 4)
-    sizes = [size for size in range(max(most, 1), 0, -1) if own % size == 0]
+    sizes = _micro_batches(own, max(min(most, own), 1))
     # Sharded inside each node, the weights need not cross the slower links between nodes.
     by_node = given.nodes // given.pipeline if given.nodes % given.pipeline == 0 else 1
     for recompute in (False, True) if given.recompute is None else (given.recompute,):
@@ -144,6 +144,12 @@ def _fastest_first(given: Layout, shape: Shape, rows: int, kind: str) -> Iterato
                 settled = replace(given, recompute=recompute, resident=resident, replicas=replicas)
                 for size in [given.micro_batch] if given.micro_batch else sizes:
                     yield replace(settled, micro_batch=size)
+
+
+def _micro_batches(rows: int, most: int) -> list[int]:
+    """From the largest: sizes that divide the rows, and others where none that does is near."""
+    even = [size for size in range(1, most + 1) if rows % size == 0]
+    return [n for n in range(most, 0, -1) if n in even or not any(e < n <= 2 * e for e in even)]
 
 
 def _layer_matrices(shape: Shape) -> int:

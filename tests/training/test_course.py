@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 import torch
-from support import RECIPE, edit, metrics, write_project
+from support import RECIPE, edit, metrics, write_jsonl, write_project
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
-from smokyquartz import Batches, QuartzError, build, plan
+from smokyquartz import Batches, QuartzError, build, generate, plan
 from smokyquartz.model.attention import within_documents
 from smokyquartz.model.folder import load_llama, load_shape
 from smokyquartz.store.run import Run
@@ -154,3 +154,23 @@ def test_a_recipe_that_says_otherwise_than_its_model_is_refused(started, old, ne
     for call in (plan, lambda _: train(started)):
         with pytest.raises(QuartzError, match=message):
             call(started / "recipe.toml")
+
+
+def test_a_quantised_model_is_refused_though_its_weights_have_the_usual_sizes(started):
+    scheme = '{"quantization_config": {"quant_method": "fp8"},'
+    edit(started / "llama/config.json", "{", scheme)
+    for call in (lambda: train(started, "more"), lambda: generate(started / "llama", "a")):
+        with pytest.raises(QuartzError, match="quantised"):
+            call()
+
+
+def test_a_change_can_bring_in_a_new_source_once_the_tokenizer_is_named(project):
+    recipe, before = project / "recipe.toml", timed_steps(project / "run")
+    shutil.copytree(project / "run/tokenizer", project / "tokenizer")
+    write_jsonl(project / "raw/new.jsonl", [f"Stone {n} weighs {n * n} g." for n in range(50)])
+    recipe.write_text(f'{ONE_PHASE}\n[sources.new]\npath = "raw/new.jsonl"\nkind = "verbatim"')
+    edit(recipe, "english = 300\nchinese = 400\ncode = 100", 'path = "tokenizer"')
+    edit(recipe, "steps = 30", "steps = 30\nchanges = [{ step = 21, mix = { new = 1 } }]")
+    after = timed_steps(train(project, retrain=True))
+    assert after[:20] == before[:20]
+    assert json.loads(after[20])["change"] == {"mix": {"new": 1}}

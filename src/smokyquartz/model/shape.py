@@ -109,6 +109,11 @@ def _from_config(config: Json) -> Shape:
             raise QuartzError(
                 f"Only plain Llama models can be loaded, and this one has {key} = {config[key]!r}."
             )
+    if config.get("quantization_config"):  # 8-bit weights have the usual names and sizes
+        raise QuartzError(
+            "This model's weights are quantised, and would be read without their scales. "
+            "Give the model that it was made from."
+        )
     rope = dict(config.get("rope_parameters") or config.get("rope_scaling") or {})
     rope["rope_type"] = rope.get("rope_type") or rope.pop("type", "default")
     if rope["rope_type"] not in ("default", "linear", "llama3"):

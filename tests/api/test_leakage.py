@@ -89,6 +89,8 @@ def test_documents_that_are_held_out_or_not_read_yet_are_told_apart(tmp_path):
     assert len(result.overlap.flagged) == 40
     assert {item.documents[0] for item in result.overlap.flagged if not item.in_training} == held
     assert {*result.trained_on} == {d.id for d in smokyquartz.batch(run, step=1).documents}
+    # A checkpoint need not have read what the last model has.
+    assert leakage(f"{run}@base:1", tmp_path / "quiz.jsonl", loss=False).trained_on is None
 
 
 def test_of_twin_models_only_the_one_trained_on_the_test_split_is_flagged(tmp_path):

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 from support import quartz, sample_texts, write_jsonl
 
@@ -67,6 +69,14 @@ def test_a_record_is_found_by_any_spelling_of_its_url_or_path(run):
     assert trail.why("/data/raw/web/a.jsonl:1").id == "web/a.jsonl:1"
     with pytest.raises(QuartzError, match=r"web/a\.jsonl:1, plain/a\.jsonl:1"):
         trail.why("a.jsonl:1")
+
+
+def test_a_member_of_an_archive_is_found_without_the_archives_name(tmp_path):
+    write_jsonl(tmp_path / "raw/a.jsonl", [OTHER])
+    archive = shutil.make_archive(tmp_path / "all", "zip", tmp_path / "raw")
+    smokyquartz.clean(archive, tmp_path / "run", progress=False)
+    for name in ("a.jsonl:1", "all.zip!a.jsonl:1"):
+        assert smokyquartz.why(tmp_path / "run", name).file == "all.zip!a.jsonl"
 
 
 @pytest.mark.parametrize("words", [["trace", "-"], ["why", "plain/a.jsonl:1"]])

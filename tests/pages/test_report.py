@@ -136,3 +136,13 @@ def test_a_folder_that_is_no_run_is_left_alone(tmp_path):
     with pytest.raises(QuartzError, match="not a run"):
         smokyquartz.report(tmp_path)
     assert not any(tmp_path.iterdir())
+
+
+def test_a_task_with_no_fixed_items_has_scores_and_no_overlap(project):
+    with (project / "recipe.toml").open("a") as recipe:
+        recipe.write('[evaluate]\ntasks = ["needle"]\nsubjects = ["en-256-0"]\nlimit = 1\n')
+    smokyquartz.build(project / "recipe.toml", project / "run", progress=False)
+    for name in ("report.html", "models/long/README.md"):
+        text = (project / "run" / name).read_text("utf-8")
+        assert "Needles found" in text
+        assert "Overlap:" not in text

@@ -74,7 +74,8 @@ def leakage(
         if opened and corpus:
             with opened.beside_builds() as store, Workers(workers, store.scratch, cluster) as pool:
                 overlap = scan_corpus(Workshop(store, pool), corpus, [whole], [chosen])[whole.name]
-            trained_on = _trained_on(opened, overlap) if model in (None, fspath(run)) else None
+            if is_run(Path(run).expanduser()) and model in (None, fspath(run)):  # its last model
+                trained_on = _trained_on(opened, overlap)
     return Leakage(whole.name, overlap, trained_on, tested, whole.notes)
 
 

@@ -69,6 +69,8 @@ class Site:
         files = {plan.name: self._metrics_file(plan.name) for plan in self.started}
         return {name: load_metrics(file, self.outputs.kept) for name, file in files.items()}
 
-    def page(self, template: str, /, **values: object) -> str:
+    def page(self, template: str, /, problem: str | None = None, **values: object) -> str:
+        """A message names the run as the page's head does, and not by its place on the machine."""
+        values["problem"] = problem and problem.replace(str(self.folder), self.folder.name)
         helpers = {"address": address, "passage_address": passage_address, "wording": wording}
         return render(__package__, template, run=self.folder.name, **helpers, **values)

@@ -69,13 +69,13 @@ def _by_id(shards: list[Entry], name: str) -> Iterator[Found]:
 
 
 def _by_place(shards: list[Entry], name: str) -> Iterator[Found]:
-    """The file may be given with more or fewer of its folders than the id has."""
+    """The file may be given with more or fewer of its folders, or without its archive."""
     if not (parts := re.fullmatch(r"(.+):(\d+)", name)):
         return
-    given, row = f"/{parts[1]}", f":{parts[2]}"
+    given, row = f"/{parts[1]}".replace("!", "/"), f":{parts[2]}"
     for number, shard in enumerate(shards):
         for record in _ids(shard, AUDIT_FILE, "id", lambda ids: pc.ends_with(ids, row)):
-            file = f"/{split_id(record)[1]}"
+            file = f"/{split_id(record)[1]}".replace("!", "/")
             if given.endswith(file) or file.endswith(given):
                 yield Found(number, record)
 

@@ -11,6 +11,12 @@ from smokyquartz.store.files import Json
 _OUTSIDE = re.compile(r"/|~[^/]*/|file://|local://|(.*/)?\.\./")  # the recipe's own folder
 _CHAIN = re.compile(r"::(?=[\w+.-]+:[/:]|[^@]*$)")  # one file system inside another
 _SIGNATURE = re.compile(r"[?#][^/]*=.*")  # `remote.public` leaves it where `?` may be a glob
+# A folder in a URL that looks random, as in a link that is shared by its secret. A commit does not.
+_TOKEN = re.compile(
+    r"(?<=[^/]/)(?![0-9a-f]{40}/)[^/]*?"
+    r"((?=[a-z]*\d+[a-z]+\d)[a-z\d]{12}|[a-z]{24}|[0-9a-f]{4}(-[0-9a-f]{4}){3})[^/]*(?=/)",
+    re.IGNORECASE,
+)
 
 
 def public_recipe(recipe: Recipe) -> Json:
@@ -24,7 +30,7 @@ def public_place(text: str) -> str:
     if remote.is_url(text):
         if len(links := _CHAIN.split(text)) > 1:
             return "::".join(map(public_place, links))
-        text = _SIGNATURE.sub("", remote.public(text))
+        text = _TOKEN.sub("…", _SIGNATURE.sub("", remote.public(text)))
     return f"…/{PurePath(text).name}" if _OUTSIDE.match(text) else text
 
 

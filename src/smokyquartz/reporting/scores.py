@@ -60,6 +60,7 @@ def leakage_tables(outputs: Outputs, results: Results) -> Iterator[Table]:
             f"{found['flagged_non_test']:,}",
         ]
         for task, found in outputs.facts("evaluate", "overlap").items()
+        if found["items"]  # the needle has no fixed ones
     ]
     if rows:
         yield Table(

@@ -8,6 +8,7 @@ from pathlib import Path
 from smokyquartz.amounts import brief, counted
 from smokyquartz.charts import Line, line_chart
 from smokyquartz.reporting.blocks import Block, Figure, Table
+from smokyquartz.reporting.corpus import raw_sizes
 from smokyquartz.reporting.curves import Metrics, load_metrics, thinned
 from smokyquartz.reporting.outputs import Outputs
 from smokyquartz.store.files import Json
@@ -39,7 +40,9 @@ def training_blocks(outputs: Outputs) -> Iterator[Block]:
             _curve(metrics, starts, marks, "learning_rate", "Learning rate"),
         ],
     )
-    if charts := [*_held_out_charts(metrics, starts, marks, sorted(sources, key=outputs.group))]:
+    sizes = raw_sizes(outputs)
+    largest_first = sorted(sources, key=lambda name: -sizes[name])  # as colours are given out
+    if charts := [*_held_out_charts(metrics, starts, marks, largest_first)]:
         yield Figure("Bits per byte on each source's held-out documents.", charts)
         yield held_out_table(phases)
     if lines := [*_position_lines(phases)]:

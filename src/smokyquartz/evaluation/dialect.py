@@ -8,6 +8,7 @@ from smokyquartz.errors import QuartzError
 from smokyquartz.locate import model_config
 from smokyquartz.model.shape import from_config
 from smokyquartz.recipe.evaluate import Scoring
+from smokyquartz.sources.conversations import Turn
 from smokyquartz.store.files import Json
 from smokyquartz.tokenizer.chat import ChatTemplate, own_template
 from smokyquartz.tokenizer.engine import Tokenizer
@@ -54,11 +55,15 @@ class Dialect:
 
 def _is_tuned_for_chat(tokenizer: Tokenizer, ends: Collection[object]) -> bool:
     """Some base models come with a template too, but they do not stop where its replies end."""
+    if not own_template(tokenizer):
+        return False
+    template = ChatTemplate(tokenizer)
     try:
-        return bool(own_template(tokenizer)) and ChatTemplate(tokenizer).end in ends
+        template.prompt([Turn("user", "?")])
     except QuartzError:  # a template that cannot be run is no reason to refuse an exam
         progress.say("This model's chat template cannot be run, so its prompts are plain text.")
         return False
+    return template.end in ends
 
 
 def _is_llama(config: Json) -> bool:

@@ -42,6 +42,7 @@ def test_every_record_has_a_story_that_agrees_with_the_tables(whole):
         assert story.raw == sample_texts(row["source"])[row["row"] - 1]
         if story.rule == "top_share":
             assert [check.signal for check in story.checks if check.failed] == ["score_rank"]
+            assert (story.checks[-1].signal, story.checks[-1].limit) == ("score", None)
 
 
 def test_a_started_models_batch_traces_back_to_its_step(whole):
@@ -70,7 +71,8 @@ def test_after_gc_neither_a_build_nor_an_ablation_has_anything_to_do(whole, tmp_
     recipe, run = folder / "recipe.toml", folder / "run"
 
     def work():
-        smokyquartz.ablate(recipe, run, without="en", seeds=2, progress=False)
+        for source in ("en", "zh"):  # the second must not make the first one's inputs look unused
+            smokyquartz.ablate(recipe, run, without=source, seeds=2, progress=False)
         smokyquartz.build(recipe, run, progress=False)
         return {file: file.stat().st_mtime_ns for file in run.glob("store/**/manifest.json")}
 

@@ -86,3 +86,5 @@ def _checks(file: Path, audit: Json, signals: dict[str, float]) -> Iterator[Chec
         limit = rule.chinese_limit if is_chinese else rule.limit
         failed = rule.name in audit["failed"]
         yield Check(rule.name, rule.signal, signals.get(rule.signal), rule.above, limit, failed)
+    if "score" in signals and not any(rule["signal"] == "score" for rule in rules):
+        yield Check("-", "score", signals["score"], False, None, False)  # of quality, with no rule

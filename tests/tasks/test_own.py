@@ -15,6 +15,10 @@ def read(tmp_path, name, content):
     return read_questions(tmp_path / name)
 
 
+def one(**fields):
+    return [{"question": "Why?", "answer": "A"} | fields]
+
+
 def with_answers(*answers):
     return [
         {"question": q, "choices": o, "answer": a}
@@ -71,6 +75,12 @@ def test_subjects_splits_passages_and_several_answers(tmp_path):
         ("q.csv", "Why?,one,two,A\nHow?,one,two,B\n", "a header that names them"),
         ("q.csv", "question,answer\n天,蓝\n".encode("gbk"), "Save the file as UTF-8"),
         ("q.jsonl", '{"question": "a", "answer": "b"}\n{"question": \n', "row 2 cannot be read"),
+        ("q.csv", "question,A,B,D,answer\nx,1,2,3,A\n", "an option D but no C"),
+        ("q.jsonl", one(choices={"text": ["x", "y"], "label": ["A", "B"]}), "keys text, label"),
+        ("q.jsonl", one(options={"1": "x", "2": "y"}), "have the keys 1, 2"),
+        ("q.jsonl", one(options=[{"text": "x", "right": True}, {"text": "y"}]), "is an object"),
+        ("q.jsonl", one(answer={"text": ["x"], "answer_start": [0]}), "`answer` of row 1 holds"),
+        ("q.jsonl", one(question={"stem": "Why?", "choices": ["x", "y"]}), "holds an object"),
         ("q.txt", "Some prose.", r"write q\.txt:bpb"),
         ("q.jsonl", "", "no question to score"),
     ],

@@ -19,6 +19,7 @@ _SPLITS = {
     "validation": "val",
 }
 _LIKE_OPTIONS = re.compile("^(option|choice|选项)(?!s$)")
+_AS_TEXTS = "Give options as a list of texts, or in fields A, B, C and so on"
 
 
 class Question(NamedTuple):
@@ -34,6 +35,10 @@ class Question(NamedTuple):
 def parse_question(row: int, record: Json) -> Question:
     """Raises `ValueError`, with words for the user."""
     fields = {str(name).strip().lower(): value for name, value in record.items()}
+    # Run together, an object's values would pass for a text, with its labels and offsets.
+    for name in ("question", "answer", "answers", "context"):
+        if _holds_object(fields.get(name)):
+            raise ValueError(f"the `{name}` of row {row} holds an object. Give only its text")
     text = _text(fields.get("question"))
     answers = tuple(filter(None, _texts(fields.get("answer", fields.get("answers")))))
     for name, value in (("question", text), ("answer", answers)):
@@ -54,19 +59,32 @@ def _options(row: int, fields: Json) -> tuple[str, ...]:
     listed = fields.get("options") or fields.get("choices")
     if isinstance(listed, dict):
         fields, listed = {name.strip().lower(): value for name, value in listed.items()}, None
+        if fields.keys() != set(LETTERS[: len(fields)].lower()):
+            raise ValueError(
+                f"the options of row {row} have the keys {', '.join(fields)[:100]}. {_AS_TEXTS}"
+            )
     if listed is None or listed == []:
         listed = [fields[letter] for letter in takewhile(fields.__contains__, LETTERS.lower())]
+        lacked = LETTERS[len(listed) :]
+        if listed and lacked[1:] and _text(fields.get(lacked[1].lower())):
+            raise ValueError(f"row {row} has an option {lacked[1]} but no {lacked[0]}")
     elif not isinstance(listed, list):
         raise ValueError(f"the options of row {row} are not a list. In CSV, use columns A, B, C...")
+    if any(isinstance(option, dict | list | tuple) for option in listed):
+        raise ValueError(f"an option of row {row} is an object or a list. {_AS_TEXTS}")
     # Left unread, such a field would turn the file into short answers that are all wrong.
     if not listed and (odd := next(filter(_LIKE_OPTIONS.search, fields), None)):
-        raise ValueError(f"row {row} has `{odd}`. Give options as a list, or in fields A, B, C...")
+        raise ValueError(f"row {row} has `{odd}`. {_AS_TEXTS}")
     options = _texts(listed)
     while options and not options[-1]:  # a table has columns for its longest row
         options.pop()
     if not all(options) or len(options) == 1 or len(options) > len(LETTERS):
         raise ValueError(f"row {row} needs from 2 to {len(LETTERS)} options, with none empty")
     return tuple(options)
+
+
+def _holds_object(value: Any) -> bool:
+    return isinstance(value, dict) or (isinstance(value, list) and any(map(_holds_object, value)))
 
 
 def _text(value: Any) -> str:

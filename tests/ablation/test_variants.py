@@ -103,6 +103,11 @@ def test_values_are_read_as_a_shell_leaves_them(values, read):
     assert _key_and_values(f"a.b={values}") == ("a.b", read)
 
 
+def test_a_value_that_json_cannot_spell_still_names_its_variant():
+    key, values = _key_and_values("sources.web.path=2024-01-01")
+    assert list(name_variants([], {key: values}, {})) == ['sources.web.path = "2024-01-01"']
+
+
 def test_students_t_is_as_in_the_tables():
     table = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 9: 2.262, 30: 2.042}
     assert {freedom: round(students_t(freedom), 3) for freedom in table} == table

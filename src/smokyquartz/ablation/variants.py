@@ -47,7 +47,8 @@ def name_variants(
         if isinstance(values, str) or not isinstance(values, Sequence) or not values:
             raise QuartzError(f"{key}: give a list of the values to try (not {values!r}).")
         for value in values:
-            given[f"{key} = {json.dumps(value, ensure_ascii=False)}"] = {"set": {key: value}}
+            spelt = json.dumps(value, ensure_ascii=False, default=str)
+            given[f"{key} = {spelt}"] = {"set": {key: value}}
     variants = {}
     for name, changes in (given | dict(named)).items():
         try:

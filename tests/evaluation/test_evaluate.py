@@ -9,9 +9,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from evaluation_support import exam_rows, lively, tiny_shape, write_model
+from rich.console import Console
 from support import edit, quartz, write_jsonl
 
 from smokyquartz import QuartzError, evaluate
+from smokyquartz.cli.score_summary import score_summary
 from smokyquartz.evaluation import answering
 from smokyquartz.evaluation.examination import take_seat
 from smokyquartz.evaluation.models import open_model
@@ -150,7 +152,7 @@ def test_needles_lie_at_their_depth_in_prompts_of_their_length(score, uniform):
     for item in result.items:
         _, length, depth = item.subject.split("-")
         hay = item.prompt.encode()
-        assert int(length) - 100 < len(hay) <= int(length) - 16
+        assert int(length) - 132 < len(hay) <= int(length) - 48
         assert abs(hay.index(item.answer.encode()) - len(hay) * int(depth) / 100) < 160
     _, grid = score_tables({"model": {"needle": vars(result)}})
     assert [row[:2] for row in grid.rows[:3]] == [["en", "512"], ["en", "1,024"], ["en", "2,048"]]
@@ -224,6 +226,17 @@ def test_the_command_shares_the_work_and_gives_the_same_items(tiny_model, unifor
     )
     assert f"ceval   {tiny_model}" in table.stdout
     assert f"ceval, {uniform}: of 3 items, 3 tied." in table.stdout
+
+
+@pytest.mark.parametrize("models", [["base"], ["base", "HuggingFaceTB/SmolLM2-135M-Instruct"]])
+def test_long_names_stay_whole_in_a_narrow_terminal(score, models):
+    scores = vars(score("ceval")) | {"clean": {"score": 0.5}}
+    console = Console(width=80, record=True)
+    console.print(score_summary({model: {"questions.jsonl:cloze": scores} for model in models}))
+    heading, _, *rows = console.export_text().strip().splitlines()
+    assert "95% interval" in heading
+    assert rows[2 * len(models) - 2].strip() == ", ".join(["questions.jsonl:cloze", *models[1:]])
+    assert rows[1].split()[-3:] == ["25.0", "3", "50.0"]
 
 
 def test_each_process_takes_a_gpu_of_its_own(tmp_path):

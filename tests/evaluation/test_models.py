@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from smokyquartz import QuartzError
-from smokyquartz.evaluation import models, requests
+from smokyquartz.evaluation import models, other_networks, requests
 from smokyquartz.evaluation.models import Model, open_model
 from smokyquartz.evaluation.requests import Request, share_openings
 from smokyquartz.recipe.evaluate import Scoring
@@ -88,6 +88,21 @@ def test_a_long_text_is_scored_once_through_in_windows(pair):
         [len(tokens) - 1, 0],
     )
     assert ours.opening_losses([long]) == pytest.approx([first / 400], rel=1e-5)
+
+
+def test_another_architecture_reads_long_rows_in_parts(tmp_path, monkeypatch):
+    monkeypatch.setattr(other_networks, "_MOST_TOKENS", 128)
+    folder = write_other(tmp_path, "gemma2", OTHERS["gemma2"])
+    ours, theirs = open_model(folder), transformers.AutoModelForCausalLM.from_pretrained(folder)
+    passes = []
+    ours._network._model.register_forward_pre_hook(lambda _, given: passes.append(given[0].numel()))
+    asked = [Request(text(150, n), [text(200 - n, 5 + n)]) for n in (1, 2)]
+    expected = [plain_nats(theirs.requires_grad_(False), p, own) for p, (own,) in asked]
+    assert [nats for (nats,) in ours.log_likelihoods(asked)] == pytest.approx(expected, rel=1e-5)
+    prompts = [text(200, 1), text(200, 2)]
+    firsts = theirs(torch.tensor(prompts)).logits[:, -1, :700].argmax(-1, keepdim=True).tolist()
+    assert ours.complete(prompts, 1, None) == [*map(ours.text, firsts)]
+    assert max(passes) == 128
 
 
 def test_an_encoder_is_refused(tmp_path):

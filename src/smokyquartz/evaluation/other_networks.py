@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,8 @@ from smokyquartz.errors import QuartzError
 from smokyquartz.evaluation.requests import Request
 from smokyquartz.model.cache import to_device, tokens_at_once
 from smokyquartz.model.sampling import Rows
+
+_MOST_TOKENS, _FEWEST_COLUMNS = 4096, 64  # of one pass. Each token may need a row of logits.
 
 
 class TransformersNetwork:
@@ -37,9 +40,20 @@ class TransformersNetwork:
 
     def hold(self, opening: list[int]) -> None:
         self._opening = None
-        for start in range(0, len(opening), step := tokens_at_once(self.device)):
-            tokens = to_device(opening[start : start + step], self.device)[None]
-            _, self._opening = self.forward(tokens, self._opening)
+        if opening:
+            _, self._opening = self.read(to_device(opening, self.device)[None])
+
+    def read(self, tokens: Tensor) -> tuple[Tensor, Any]:
+        """Each row's last logits after the opening, and the cache."""
+        cache = self._copies(len(tokens))
+        for part in self._parts(tokens):
+            logits, cache = self.forward(part, cache)
+        return logits, cache
+
+    def _parts(self, tokens: Tensor) -> tuple[Tensor, ...]:
+        """Some columns at a time: a batch's states and logits are far larger than its cache."""
+        most = min(tokens_at_once(self.device), _MOST_TOKENS)
+        return torch.split(tokens, max(most // len(tokens), _FEWEST_COLUMNS), 1)
 
     @torch.inference_mode()
     def forward(
@@ -56,7 +70,7 @@ class TransformersNetwork:
         return out.logits[0], out.get(self._cache_name)
 
     @torch.inference_mode()
-    def copies(self, count: int) -> Any:
+    def _copies(self, count: int) -> Any:
         """Of the opening's cache: transformers wants one for each row."""
         cache = copy.deepcopy(self._opening)
         if cache is not None:
@@ -66,17 +80,24 @@ class TransformersNetwork:
     def log_probabilities(self, requests: Sequence[Request]) -> Tensor:
         rows: dict[tuple[int, ...], int] = {}  # options of one token have one row between them
         longest = max(len(r.prompt) + max(map(len, r.continuations)) - 1 for r in requests)
-        places, targets = list[int](), list[int]()
+        scored = []
         for prompt, continuations in requests:
             for tokens in continuations:
-                at = longest * rows.setdefault((*prompt, *tokens[:-1]), len(rows)) + len(prompt) - 1
-                places += range(at, at + len(tokens))
-                targets += tokens
+                number = rows.setdefault((*prompt, *tokens[:-1]), len(rows))
+                scored += [(number, *each) for each in enumerate(tokens, len(prompt) - 1)]
+        numbers, columns, targets = np.array(scored).T
         padded = [token for row in rows for token in (*row, *[0] * (longest - len(row)))]
         ids = to_device(padded, self.device).view(len(rows), longest)
-        logits, _ = self.forward(ids, self.copies(len(rows)), to_device(places, self.device))
-        table = logits.log_softmax(-1, dtype=torch.float32)
-        return table.gather(1, to_device(targets, self.device)[:, None])[:, 0]
+        cache, found = self._copies(len(rows)), torch.empty(len(scored), device=self.device)
+        for part in self._parts(ids):
+            own = np.flatnonzero((columns >= 0) & (columns < part.shape[1]))
+            places = to_device(numbers[own] * part.shape[1] + columns[own], self.device)
+            logits, cache = self.forward(part, cache, places)
+            table = logits.log_softmax(-1, dtype=torch.float32)
+            chosen = table.gather(1, to_device(targets[own], self.device)[:, None])
+            found[to_device(own, self.device)] = chosen[:, 0]
+            columns -= part.shape[1]
+        return found
 
     def start(self, prompts: Sequence[list[int]]) -> tuple[Rows, list[int]]:
         shortest = min(map(len, prompts))
@@ -91,9 +112,7 @@ class _InStep:
         padded = [token for row in prompts for token in (*row, *[-1] * (longest - len(row)))]
         tokens = to_device(padded, network.device).view(len(prompts), longest)
         self._unread = tokens[:, shortest:]
-        self.logits, self._cache = network.forward(
-            tokens[:, :shortest], network.copies(len(prompts))
-        )
+        self.logits, self._cache = network.read(tokens[:, :shortest])
 
     def feed(self, tokens: Tensor) -> None:
         if self._unread.shape[1]:

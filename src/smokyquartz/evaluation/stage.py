@@ -122,6 +122,8 @@ def _clean_scores(
 
 
 def _loss_tests(plan: Examination, corpus: Entry) -> dict[str, Json]:
+    import torch
+
     from smokyquartz.evaluation.models import Model
     from smokyquartz.model.device import best_device
 
@@ -129,4 +131,7 @@ def _loss_tests(plan: Examination, corpus: Entry) -> dict[str, Json]:
         return {}
     model = Model(plan.model.folder, plan.model.weights, plan.scoring, best_device())
     general = held_out_texts(corpus)
-    return {t.name: asdict(loss_test.loss_test(model.opening_losses, t, general)) for t in tasks}
+    tests = {t.name: asdict(loss_test.loss_test(model.opening_losses, t, general)) for t in tasks}
+    del model
+    torch.cuda.empty_cache()  # the next phase's worker on this GPU takes it to be free
+    return tests

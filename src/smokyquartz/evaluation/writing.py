@@ -53,8 +53,8 @@ _OFFICIAL = {
     "bbh": Writing(256, metrics.same_text, stop=r"(?<=\S)\s*?\n\n"),
     "bbh:cot": Writing(1024, metrics.same_text, final_answer, stop="\n\nQ:"),
     "own": Writing(64, metrics.same_answer, stop=_FIRST_LINE),
-    "needle": Writing(
-        16, lambda text, number: float(number in text), prompt="{context}\n\n{question}", chats=True
+    "needle": Writing(  # a chat model says the whole sentence, which may be 24 bytes and 7 digits
+        48, lambda text, number: float(number in text), prompt="{context}\n\n{question}", chats=True
     ),
     "narrativeqa": Writing(
         128,

@@ -144,7 +144,9 @@ def test_held_out_text_is_in_no_variant_even_inside_a_page(tmp_path):
 
 def test_mistakes_stop_it_before_anything_is_trained(first, tmp_path):
     recipe = first[0] / "recipe.toml"
+    (tmp_path / "blank.txt").write_text(" \n")
     for options, message in [
+        ({"without": "zh", "held_out": tmp_path / "blank.txt"}, "'blank' holds no text"),
         ({}, "nothing to compare"),
         ({"without": "zh", "seeds": 1}, "2 or more --seeds"),
         ({"variants": tmp_path / "none.toml"}, "Cannot read the variants"),

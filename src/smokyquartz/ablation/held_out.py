@@ -49,6 +49,8 @@ def _write(base: Mapping[str, Entry], given: Mapping[str, Source], folder: Path)
         name: sample_source(name, source, Path.cwd(), *_SAMPLE).records["text"].to_pylist()
         for name, source in given.items()
     }
+    if blank := [name for name, texts in sets.items() if not any(map(str.strip, texts))]:
+        raise QuartzError(f"--held-out: '{blank[0]}' holds no text. Give another, or leave it out.")
     untrained: list[str] = []
     for shard in corpus_shards(base["dedup"]):
         for documents in shard.read(["id", "text"]):

@@ -55,6 +55,9 @@ def test_a_build_scores_its_phases_and_sets_apart_what_it_trained_on(project):
     [
         ('tasks = ["mmul"]', "Did you mean 'mmlu'"),
         ('tasks = ["mmlu"]\nsubjects = ["anatomi"]', "Did you mean 'anatomy'"),
+        ('tasks = ["mmlu", "needle"]\nsubjects = ["anatomi"]', "Did you mean 'anatomy'"),
+        ('tasks = ["needle"]\nsubjects = ["en-4096-0"]', "no subject 'en-4096-0'"),
+        ('tasks = ["narrativeqa"]\nsubjects = ["32k-64k"]', "no subject '32k-64k'"),
         ('tasks = ["mmlu"]\nshots = 6', "too few for 6 shots"),
         ('tasks = ["mmlu"]\nphases = ["bass"]', "Did you mean 'base'"),
         ('tasks = ["raw/zh.jsonl"]', "row 1 has no `question`"),

@@ -1,7 +1,7 @@
 """The two tasks whose subjects are lengths in a model's own tokens."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
@@ -13,7 +13,6 @@ from smokyquartz.evaluation.dialect import Dialect
 from smokyquartz.evaluation.writing import writing_of
 from smokyquartz.tasks.items import Item, Task
 
-BY_LENGTH = ("needle", "narrativeqa")
 BUCKETS = {"32K-64K": range(32_000, 64_001), "64K-128K": range(64_001, 128_001)}
 _DEPTHS, _TRIALS = (0, 25, 50, 75, 100), 4
 _MOST_LENGTHS, _SHORTEST = 8, 1024
@@ -60,6 +59,18 @@ def to_measure(task: Task, dialect: Dialect) -> Task:
     return _in_buckets(task, dialect) if task.kind == "narrativeqa" else task
 
 
+def foreseen(task: Task, contexts: Iterable[int]) -> Task:
+    """With no model at hand: a blank item for each subject that one of these contexts gives."""
+    if task.kind == "needle":
+        lengths = {length for context in contexts for length in _lengths(context)}
+        subjects = [_cell(*cell) for cell in product(_LANGUAGES, sorted(lengths), _DEPTHS)]
+    elif task.kind == "narrativeqa":
+        subjects = list(BUCKETS)
+    else:
+        return task
+    return replace(task, splits={"test": [Item(subject, 0, "", ()) for subject in subjects]})
+
+
 def _in_buckets(task: Task, dialect: Dialect) -> Task:
     stories = {item.subject: item.context for item in task.test}
     lengths = {story: len(dialect.tokenizer.encode(text)) for story, text in stories.items()}
@@ -80,18 +91,25 @@ def _in_buckets(task: Task, dialect: Dialect) -> Task:
     return replace(task, splits={"test": items}, notes=task.notes + notes)
 
 
+def _lengths(context: int) -> list[int]:
+    halves = [context >> times for times in reversed(range(_MOST_LENGTHS))]
+    return [length for length in halves if length >= min(_SHORTEST, context // 4)]
+
+
+def _cell(language: str, tokens: int, depth: int) -> str:
+    """A subject of the needle, such as `zh-4096-25`. The depth is in per cent."""
+    return f"{language}-{tokens}-{depth}"
+
+
 def _needles(dialect: Dialect) -> Iterator[Item]:
-    """A subject is a cell of the grid, such as `zh-4096-25`: language, tokens, and depth in %."""
-    halves = [dialect.context >> times for times in reversed(range(_MOST_LENGTHS))]
-    lengths = [length for length in halves if length >= min(_SHORTEST, dialect.context // 4)]
     encode = dialect.tokenizer.encode
     reserved = writing_of("needle", "needle", "", "official").tokens + 8
     reserved += _TEMPLATE_TOKENS if dialect.chat else 0
     for code, language in _LANGUAGES.items():
         hay = ["".join(parts) for parts in product(*language.parts)]
         sizes = np.array([len(encode(sentence)) for sentence in hay])
-        for length, depth, trial in product(lengths, _DEPTHS, range(_TRIALS)):
-            subject = f"{code}-{length}-{depth}"
+        for length, depth, trial in product(_lengths(dialect.context), _DEPTHS, range(_TRIALS)):
+            subject = _cell(code, length, depth)
             # Of Python's generator, only `random()` and what is built on it alone never change.
             draw = random.Random(f"{subject} {trial}")
             name, number = language.names[trial], str(int(1e6 + 9e6 * draw.random()))

@@ -9,7 +9,7 @@ from smokyquartz.errors import QuartzError, suggestion
 from smokyquartz.evaluation import examination
 from smokyquartz.evaluation.batch import ItemResult, batches
 from smokyquartz.evaluation.examination import Examination, choose, plan_examination
-from smokyquartz.evaluation.lengths import BY_LENGTH
+from smokyquartz.evaluation.lengths import foreseen
 from smokyquartz.evaluation.model_files import ModelFiles
 from smokyquartz.evaluation.scores import summarise
 from smokyquartz.leaks import loss_test
@@ -36,15 +36,20 @@ def check_evaluation(recipe: Recipe, memo: Memo) -> None:
     if unknown := next((name for name in settings.phases if name not in names), None):
         raise QuartzError(f"evaluate.phases: no phase is '{unknown}'. {suggestion(unknown, names)}")
 
+    stated = [phase.usable_context or recipe.window(n)[0] for n, phase in enumerate(recipe.phases)]
+    contexts = [settings.context] if settings.context else stated
+    if recipe.model.start and not settings.context and "needle" in settings.tasks:
+        settings = settings.model_copy(update={"subjects": []})  # its context is not known yet
+
     def read_all() -> bool:
-        wholes = [task.load() for task in tasks]
-        if not any(task.kind in BY_LENGTH for task in wholes):  # whose subjects need the model
-            for whole, chosen in zip(wholes, choose(wholes, settings), strict=True):
-                list(batches(whole, chosen, settings))
+        wholes = [foreseen(task.load(), contexts) for task in tasks]
+        for whole, chosen in zip(wholes, choose(wholes, settings), strict=True):
+            list(batches(whole, chosen, settings))
         return True
 
     if tasks:
-        memo.recall("evaluate", digest_json([_inputs(tasks), settings.model_dump()]), read_all)
+        asked = [_inputs(tasks), settings.model_dump(), contexts]
+        memo.recall("evaluate", digest_json(asked), read_all)
 
 
 def evaluate_stage(

@@ -9,7 +9,8 @@ from smokyquartz.ablation.intervals import CONFIDENCE
 from smokyquartz.ablation.results import Ablation, Comparison
 from smokyquartz.ablation.variants import BASE
 from smokyquartz.amounts import brief
-from smokyquartz.cli.tables import table, unbroken, warning
+from smokyquartz.cli.fitted_table import FittedTable
+from smokyquartz.cli.tables import unbroken, warning
 from smokyquartz.progress import printable
 
 _MANY_EPOCHS = 4
@@ -22,13 +23,13 @@ def ablation_view(ablation: Ablation) -> Iterator[RenderableType]:
         (name, brief(v.corpus_tokens), brief(v.tokens), f"{v.most_epochs:.2f}")
         for name, v in variants.items()
     ]
-    yield table(["variant"], ["corpus tokens", "trained on", "most epochs"], sizes)
+    yield FittedTable(["variant"], ["corpus tokens", "trained on", "most epochs"], sizes)
     for heading, base in reversed(variants[BASE].measures.items()):  # the mean ends up on screen
         rows = [_row(name, v.measures[heading]) for name, v in variants.items() if name != BASE]
         yield ""
         yield Text(printable(heading), "bold")
         figures = ["mean", f"difference, {CONFIDENCE:.0%}", "verdict"]
-        yield table(["variant"], figures, [(BASE, f"{base.mean:.4f}"), *rows])
+        yield FittedTable(["variant"], figures, [(BASE, f"{base.mean:.4f}"), *rows])
     yield ""
     for name, variant in variants.items():
         if variant.same_as_base and name != BASE:

@@ -24,7 +24,6 @@ from smokyquartz.training.speed import speed_up
 from smokyquartz.training.step import train_step
 from smokyquartz.training.validation import held_out_pieces
 
-
 # The job on which optimizers are compared. Its steps are small, so that a CPU takes hundreds.
 SMALL_STEPS = {"context": 256, "batch_tokens": 4096}
 

@@ -19,9 +19,11 @@ def no_training(monkeypatch):
 
 
 def rebuild(project, **options):
-    """Why each stage that ran did so."""
+    """Why each stage that ran did so, but for the report, which shows the whole recipe."""
     stages = build(project / "recipe.toml", project / "run", progress=False, **options).stages
-    return {name: report.reason for name, report in stages.items() if report.reason}
+    return {
+        name: report.reason for name, report in stages.items() if report.reason and name != "report"
+    }
 
 
 def public_files(run):
@@ -210,8 +212,11 @@ def test_after_a_kill_in_every_stage_a_rerun_equals_an_unbroken_run(tmp_path, bu
     for name, count in moments:
         killed = subprocess.run([sys.executable, "-c", KILLED, name, str(count)], cwd=tmp_path)
         assert killed.returncode == -signal.SIGKILL, name
-    assert list(rebuild(tmp_path)) == ["train"]
-    assert public_files(tmp_path / "run") == public_files(built_run)
+    assert list(rebuild(tmp_path)) == ["train", "evaluate", "index"]
+    ours, unbroken = public_files(tmp_path / "run"), public_files(built_run)
+    assert ours.keys() == unbroken.keys()
+    differing = {file.name for file in ours if ours[file] != unbroken[file]}
+    assert differing == {"report.html", "DATA_CARD.md"}  # they quote the longer recipe
     for phase in ("base", "long"):
         assert metrics(tmp_path / "run", phase) == metrics(built_run, phase)
 

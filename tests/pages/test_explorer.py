@@ -3,6 +3,7 @@
 import json
 import signal
 import subprocess
+from functools import partial
 from http.client import HTTPConnection
 from urllib.parse import urlencode, urlsplit
 
@@ -190,7 +191,9 @@ def test_the_command_serves_a_cleaned_run_and_follows_it_as_it_changes(tmp_path)
     raw, run = write_jsonl(tmp_path / "a.jsonl", [PLANTED]), tmp_path / "run"
     smokyquartz.clean(raw, run, kind="verbatim", progress=False)
     command = [*QUARTZ, "serve", run, "--port", "0", "--json"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
+    # A shell that runs the tests in the background hands down a SIGINT that is ignored.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, preexec_fn=heed) as server:
         try:
             url, query = json.loads(server.stdout.readline())["url"], urlencode({"text": PLANTED})
             assert "Nothing has been trained" in ask(url, "/loss")[1]

@@ -24,8 +24,9 @@ Attend = Callable[[str, Tensor, Tensor, Tensor], Tensor]
 class Norm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         gains = self.weight.to(x.dtype)
-        if not x.is_cpu:
-            return F.rms_norm(x, self.normalized_shape, gains, self.eps)
+        if x.is_cuda:
+            with torch.autocast("cuda", enabled=False):  # under which torch 2.13 gives fp32
+                return F.rms_norm(x, self.normalized_shape, gains, self.eps)
         # A CPU has no kernel for it, and torch would copy x to fp32 and back.
         squares = torch.linalg.vector_norm(x, dim=-1, keepdim=True).float().square()
         return x * torch.rsqrt(squares / len(gains) + self.eps).to(x.dtype) * gains

@@ -1,9 +1,11 @@
 """What makes a step faster on each kind of device, beyond the model's own arithmetic."""
 
 import shutil
+import sysconfig
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,12 +21,20 @@ _SMALL_MODEL, _SMALL_ACTIVATIONS = 2**25, 2**23  # parameters; tokens x hidden x
 def speed_up(model: Llama, tokens: int, device: torch.device) -> None:
     """Compile for a GPU, if the `tokens` that it is about to train on win the time back."""
     work = tokens * sum(weight.numel() for weight in model.parameters())
-    if device.type == "cuda" and work >= _WORTH_COMPILING and shutil.which("gcc"):  # for Triton
+    if device.type == "cuda" and work >= _WORTH_COMPILING and _can_compile():
         compile_parts(model)
+
+
+def _can_compile() -> bool:
+    """Triton builds its launchers with these."""
+    return bool(shutil.which("gcc")) and Path(sysconfig.get_path("include"), "Python.h").exists()
 
 
 def compile_parts(model: Any) -> None:
     """All blocks share the compiled code, so this takes as long for 32 layers as for one."""
+    torch.compiler.reset()  # or another phase's sizes would make this one's code dynamic
+    # Otherwise a block that is recomputed may take a newer graph than its forward pass did.
+    torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
     for block in model.layers.values():
         block.before_attention = torch.compile(block.before_attention)
         block.after_attention = torch.compile(block.after_attention)

@@ -4,7 +4,9 @@ python benchmarks/published_model.py DATA RUN
 """
 
 import sys
+import tempfile
 from pathlib import Path
+from statistics import fmean
 
 import pyarrow.parquet as pq
 import torch
@@ -12,6 +14,7 @@ from measure import print_table
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import smokyquartz
+from smokyquartz.ablation.intervals import paired_interval
 from smokyquartz.locate import find_model
 from smokyquartz.model.attention import within_documents
 from smokyquartz.model.folder import load_llama, load_shape
@@ -19,7 +22,7 @@ from smokyquartz.model.folder import load_llama, load_shape
 BASE, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = ["The history of the", "据报道，", "def main("]
 TALK = [{"role": "user", "content": "What is smoky quartz? 烟晶是什么？"}]
-CPU, NEW_TOKENS, CONTEXT = torch.device("cpu"), 24, 256
+CPU, NEW_TOKENS, OPENING, STEPS = torch.device("cpu"), 24, 256, 10
 
 
 @torch.no_grad()
@@ -51,30 +54,39 @@ def agreement() -> list[list[object]]:
 
 
 @torch.no_grad()
-def held_out_loss(folder: Path, run: Path) -> float:
-    """By transformers, on the openings of the held-out documents."""
+def held_out_losses(folder: Path, run: Path) -> list[float]:
+    """By transformers, the mean over the opening of each held-out document."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    tokenizer, nats, count = AutoTokenizer.from_pretrained(folder), 0.0, 0
-    for row in pq.read_table(run / "corpus", filters=[("split", "=", "validation")]).to_pylist():
-        ids = tokenizer(row["text"], return_tensors="pt").input_ids[:, :CONTEXT]
-        nats += model(ids, labels=ids).loss.item() * (ids.shape[1] - 1)
-        count += ids.shape[1] - 1
-    return nats / count
+    tokenizer = AutoTokenizer.from_pretrained(find_model(BASE))
+    table = pq.read_table(run / "corpus", filters=[("split", "=", "validation")])
+    texts = table["text"].to_pylist()
+    openings = [tokenizer(text, return_tensors="pt").input_ids[:, :OPENING] for text in texts]
+    return [model(ids, labels=ids).loss.item() for ids in openings]
+
+
+def row_of_step(run: Path, step: int, before: list[float]) -> list[object]:
+    with tempfile.TemporaryDirectory() as folder:
+        after = held_out_losses(smokyquartz.export(run, folder, step=step).folder, run)
+    change = "{:+.3f} ({:+.3f} to {:+.3f})".format(*paired_interval(after, before))
+    lower = sum(new < old for new, old in zip(after, before, strict=True))
+    return [step, f"{fmean(before):.3f}", f"{fmean(after):.3f}", change, f"{lower} of {len(after)}"]
 
 
 def main(data: Path, run: Path) -> None:
     print_table(["Beside transformers", ""], agreement())
     tables = {
         "sources": {"zh": {"path": "corpus/zh_wiki.jsonl.zst", "kind": "wiki"}},
-        "validation": {"max_documents": 8},
+        "validation": {"max_documents": 16},
         "model": {"start": BASE},
-        "phases": [{"context": CONTEXT, "batch_tokens": 2 * CONTEXT, "steps": 16}],
-        "monitoring": dict.fromkeys(["checkpoint_steps", "keep_steps", "validation_steps"], 16),
+        "phases": [{"steps": STEPS}],
+        "monitoring": {"keep_steps": 1, "validation_steps": STEPS},
     }
     smokyquartz.build(smokyquartz.parse_recipe(tables, data), run, until="train")
-    folders = {"before": find_model(BASE), "after": run / "models/base"}
-    losses = [f"{held_out_loss(folder, run):.3f}" for folder in folders.values()]
-    print_table(["Held-out Chinese", *folders], [["Nats per token", *losses]])
+    before = held_out_losses(find_model(BASE), run)
+    print_table(
+        ["Step", "Nats per token before", "After", "Change (95% interval)", "Articles that fell"],
+        [row_of_step(run, step, before) for step in range(1, STEPS + 1)],
+    )
 
 
 if __name__ == "__main__":

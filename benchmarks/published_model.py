@@ -4,7 +4,6 @@ python benchmarks/published_model.py DATA RUN
 """
 
 import sys
-import tempfile
 from pathlib import Path
 from statistics import fmean
 
@@ -22,7 +21,9 @@ from smokyquartz.model.folder import load_llama, load_shape
 BASE, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = ["The history of the", "据报道，", "def main("]
 TALK = [{"role": "user", "content": "What is smoky quartz? 烟晶是什么？"}]
-CPU, NEW_TOKENS, OPENING, STEPS = torch.device("cpu"), 24, 256, 10
+CPU, NEW_TOKENS, OPENING = torch.device("cpu"), 24, 256
+# About as many tokens as a CPU core reads in ten minutes, in enough steps for AdamW's averages.
+PHASE = {"steps": 48, "batch_tokens": 2048, "learning_rate": 6e-5}
 
 
 @torch.no_grad()
@@ -64,28 +65,23 @@ def held_out_losses(folder: Path, run: Path) -> list[float]:
     return [model(ids, labels=ids).loss.item() for ids in openings]
 
 
-def row_of_step(run: Path, step: int, before: list[float]) -> list[object]:
-    with tempfile.TemporaryDirectory() as folder:
-        after = held_out_losses(smokyquartz.export(run, folder, step=step).folder, run)
-    change = "{:+.3f} ({:+.3f} to {:+.3f})".format(*paired_interval(after, before))
-    lower = sum(new < old for new, old in zip(after, before, strict=True))
-    return [step, f"{fmean(before):.3f}", f"{fmean(after):.3f}", change, f"{lower} of {len(after)}"]
-
-
 def main(data: Path, run: Path) -> None:
     print_table(["Beside transformers", ""], agreement())
+    often = ["checkpoint_steps", "keep_steps", "validation_steps"]
     tables = {
         "sources": {"zh": {"path": "corpus/zh_wiki.jsonl.zst", "kind": "wiki"}},
         "validation": {"max_documents": 16},
         "model": {"start": BASE},
-        "phases": [{"steps": STEPS}],
-        "monitoring": {"keep_steps": 1, "validation_steps": STEPS},
+        "phases": [PHASE],
+        "monitoring": dict.fromkeys(often, PHASE["steps"]),
     }
     smokyquartz.build(smokyquartz.parse_recipe(tables, data), run, until="train")
-    before = held_out_losses(find_model(BASE), run)
+    before, after = (held_out_losses(m, run) for m in (find_model(BASE), run / "models/base"))
+    change = "{:+.3f} ({:+.3f} to {:+.3f})".format(*paired_interval(after, before))
+    lower = sum(new < old for new, old in zip(after, before, strict=True))
     print_table(
-        ["Step", "Nats per token before", "After", "Change (95% interval)", "Articles that fell"],
-        [row_of_step(run, step, before) for step in range(1, STEPS + 1)],
+        ["Nats per token before", "After", "Change (95% interval)", "Articles that fell"],
+        [[f"{fmean(before):.3f}", f"{fmean(after):.3f}", change, f"{lower} of {len(after)}"]],
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from os import PathLike
 
 from smokyquartz.errors import QuartzError
@@ -55,7 +56,8 @@ class Chat:
         most = context - min(self._speaker.max_tokens, context // 4)
         later = [at for at, turn in enumerate(turns) if at > first and turn.role == "user"]
         for start in [first, *later]:
-            if len(prompt := self._template.prompt(turns[:first] + turns[start:])) <= most:
+            prompt = self._template.prompt(turns[:first] + turns[start:], datetime.now())
+            if len(prompt) <= most:
                 break
         return prompt, start - first
 

@@ -66,10 +66,10 @@ class ChatTemplate:
         self._marker = re.compile(f"({any_marker})")
         self._marker_start = re.compile(f"(?={any_marker}).")
 
-    def prompt(self, turns: Iterable[Turn]) -> list[int]:
-        """The ids that the assistant's next reply follows."""
+    def prompt(self, turns: Iterable[Turn], day: datetime = _TRAINING_DAY) -> list[int]:
+        """The ids that the assistant's next reply follows. Some templates print the `day`."""
         defused = [(turn.role, self._defuse(turn.content)) for turn in turns]
-        return self._encode(self._render(defused, True, datetime.now()))
+        return self._encode(self._render(defused, True, day))
 
     def lesson(self, turns: Sequence[Turn]) -> tuple[list[int], NDArray[np.bool_]]:
         """The ids, and which of them are learnt: each reply, with the marker that closes it."""

@@ -39,8 +39,7 @@ tie_embeddings = true
 [[phases]]
 context = {CONTEXT}
 batch_tokens = 4096
-steps = 600
-learning_rate = 0.002
+steps = 300
 mix = {{ en = 4.5, code = 0.5, zh = 5 }}
 """
 PROMPTS = ["The history of the", "据报道，", "def main("]

@@ -7,7 +7,7 @@ from smokyquartz.model import loss
 
 @pytest.mark.parametrize("as_compiled", [False, True])
 def test_the_sliced_loss_is_cross_entropy_on_the_targets_that_count(monkeypatch, as_compiled):
-    monkeypatch.setitem(loss._LOGITS_AT_ONCE, "cpu", 1)
+    monkeypatch.setitem(loss.LOGITS_AT_ONCE, "cpu", 1)
     monkeypatch.setattr(torch.compiler, "is_compiling", lambda: as_compiled)
     torch.manual_seed(0)
     states, weight = (torch.randn(rows, 8, requires_grad=True) for rows in (700, 50))

@@ -8,10 +8,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from smokyquartz.model.device import in_working_precision
+from smokyquartz.model.shape import LOGITS_AT_ONCE
 from smokyquartz.tokens.shards import NO_LOSS
 
-# On a CPU the slice should stay in the cache. A GPU wants more work in each call.
-_LOGITS_AT_ONCE = {"cpu": 2**22, "cuda": 2**28}
 _LEAST_CHANCE = 1e-37  # near the end of the range of fp32 and bf16: a loss of 85
 
 CrossEntropy = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -34,7 +33,7 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _slices(states: Tensor, weight: Tensor) -> list[slice]:
-    rows = max(_LOGITS_AT_ONCE.get(states.device.type, 2**24) // len(weight) // 256, 1) * 256
+    rows = max(LOGITS_AT_ONCE.get(states.device.type, 2**24) // len(weight) // 256, 1) * 256
     return [slice(start, start + rows) for start in range(0, len(states), rows)]
 
 

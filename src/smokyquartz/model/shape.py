@@ -8,6 +8,9 @@ from smokyquartz.locate import MODEL_CONFIG_FILE
 from smokyquartz.recipe.training import ModelSettings
 from smokyquartz.store.files import Json, write_json
 
+# The loss's slice. On a CPU it should stay in the cache, and a GPU wants more work in each call.
+LOGITS_AT_ONCE = {"cpu": 2**22, "cuda": 2**28}
+
 
 @dataclass(frozen=True)
 class Shape:

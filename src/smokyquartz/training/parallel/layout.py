@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from smokyquartz.errors import QuartzError
-from smokyquartz.model.shape import Shape
+from smokyquartz.model.shape import LOGITS_AT_ONCE, Shape
 
 # Tokens x hidden in a micro-batch, beyond which a larger one is no faster.
 _ENOUGH = {"cpu": 2**19, "cuda": 2**26}
 _PROGRAM_BYTES = {"cpu": 800 * 10**6, "cuda": 10**9}
-_LOGITS_AT_ONCE = {"cpu": 2**21, "cuda": 2**28}
 # Vectors that a layer keeps of each token for its gradient, beside four of its feed-forward size.
 _KEPT_STATES = {"cpu": 20, "cuda": 10}
 _USABLE = 0.85  # of a device's memory: the rest is for fragmentation, and the estimate's error
@@ -95,7 +94,7 @@ def memory_per_device(shape: Shape, layout: Layout, kind: str = "cuda", bf16: bo
     width = 2 if bf16 else 4
     kept = tokens * width * (_KEPT_STATES[kind] * shape.hidden + 4 * shape.intermediate)
     # The logits' slice, and the gradient of their weights.
-    loss = 10 * min(tokens * shape.vocabulary, _LOGITS_AT_ONCE[kind]) + 8 * table
+    loss = 10 * min(tokens * shape.vocabulary, LOGITS_AT_ONCE[kind]) + 8 * table
     # Weight, gradient and two moments, in fp32. A checkpoint's copy lies in a CPU's memory too.
     per_weight = 16 + 12 * (kind == "cpu")
 

@@ -1,7 +1,7 @@
 """Attention that stays inside each packed document."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate, groupby, pairwise
 
 import torch
@@ -32,15 +32,18 @@ def within_documents(lengths: Sequence[int], device: torch.device | None = None)
     """
     # One call for each document does only the work that counts, where a mask would do all of it.
     plain: list[tuple[int, Kernel]] = [(length, _in_full_precision) for length in lengths]
-    fast = plain
-    if device and device.type == "cuda":
-        fast = _gpu_calls(lengths, device)
-    elif max(lengths) <= _LONG:
-        fast = [(sum(own), partial(_in_blocks, _blocks(own))) for own in _whole_blocks(lengths)]
+
+    @cache  # all layers share the masks, and a model in fp32 needs none
+    def fast() -> list[tuple[int, Kernel]]:
+        if device and device.type == "cuda":
+            return _gpu_calls(lengths, device)
+        if max(lengths) > _LONG:
+            return plain
+        return [(sum(own), partial(_in_blocks, _blocks(own))) for own in _whole_blocks(lengths)]
 
     def attend(_: str, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         fits = q.dtype != torch.float32 and q.shape[-1] % 8 == 0 and q.shape[-1] <= 256
-        calls = fast if fits else plain
+        calls = fast() if fits else plain
         sizes, kernels = [size for size, _ in calls], [kernel for _, kernel in calls]
         if len(sizes) == 1:
             return kernels[0](q, k, v)

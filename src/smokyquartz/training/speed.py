@@ -13,7 +13,7 @@ from torch import Tensor
 
 from smokyquartz.model.llama import Llama
 
-_WORTH_COMPILING = 5e15  # parameters x tokens: about two minutes on an H100
+_WORTH_COMPILING = 5e15  # parameters x tokens: a minute or more on an H100
 _MOST_AT_ONCE = 4  # each holds gradients and activations, and all share Python's lock
 _SMALL_MODEL, _SMALL_ACTIVATIONS = 2**25, 2**23  # parameters; tokens x hidden x layers
 

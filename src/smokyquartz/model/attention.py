@@ -78,7 +78,7 @@ def _blocks(lengths: Sequence[int]) -> list[tuple[slice, Tensor]]:
 
 def _in_blocks(blocks: Sequence[tuple[slice, Tensor]], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """On a CPU, plain bf16 products take half the time of torch's attention on short documents."""
-    q, k, v = (x.transpose(0, 1).contiguous() for x in (q, *_for_each_head(q, k, v)))
+    q, k, v = (x.transpose(0, 1).contiguous() for x in (q, *for_each_head(q, k, v)))
     mixed = [
         torch.baddbmm(mask, own, k[:, seen].mT, alpha=q.shape[-1] ** -0.5).softmax(-1) @ v[:, seen]
         for own, (seen, mask) in zip(torch.split(q, _BLOCK, 1), blocks, strict=True)
@@ -86,13 +86,11 @@ def _in_blocks(blocks: Sequence[tuple[slice, Tensor]], q: Tensor, k: Tensor, v: 
     return torch.cat([part.transpose(0, 1) for part in mixed])
 
 
-def _for_each_head(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    sharing = q.shape[1] // k.shape[1]
-    return (
-        (k.repeat_interleave(sharing, 1), v.repeat_interleave(sharing, 1))
-        if sharing > 1
-        else (k, v)
-    )
+def for_each_head(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Keys and values repeated for the heads that share them. Heads are the second dimension."""
+    if (sharing := q.shape[1] // k.shape[1]) > 1:
+        return k.repeat_interleave(sharing, 1), v.repeat_interleave(sharing, 1)
+    return k, v
 
 
 def _gpu_calls(lengths: Sequence[int], device: torch.device) -> list[tuple[int, Kernel]]:
@@ -121,7 +119,7 @@ def _equally_long(length: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def _many_short(starts: Tensor, longest: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    k, v = _for_each_head(q, k, v)  # torch 2.11 has no grouped heads here
+    k, v = for_each_head(q, k, v)  # torch 2.11 has no grouped heads here
     mixed = varlen_attn(q, k, v, starts, starts, longest, longest, window_size=(-1, 0))
     assert isinstance(mixed, Tensor)
     return mixed

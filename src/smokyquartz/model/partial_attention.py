@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from smokyquartz.model.attention import for_each_head
+
 _ALIGNMENT = 8  # of a head's size and of a bias's rows, for the GPU kernels
 _LARGEST_FLASH_HEAD = 256
 
@@ -46,8 +48,7 @@ def attend_alike(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) ->
 
 def attend_within(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Partial:
     """Among new tokens: each sees those up to itself, or else what `bias` lets it."""
-    if (sharing := q.shape[1] // k.shape[1]) > 1:
-        k, v = k.repeat_interleave(sharing, 1), v.repeat_interleave(sharing, 1)
+    k, v = for_each_head(q, k, v)
     return _kernel(q, k, v, bias, causal=bias is None)
 
 

@@ -1,7 +1,10 @@
 """The one exception for mistakes that a user can fix."""
 
-from collections.abc import Iterable
+import errno
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
+from pathlib import Path
 
 
 class QuartzError(Exception):
@@ -14,3 +17,28 @@ def suggestion(given: str, known: Iterable[str]) -> str:
     if nearest := get_close_matches(given, names, n=1):
         return f"Did you mean '{nearest[0]}'?"
     return f"Choose from: {', '.join(names)}."
+
+
+@contextmanager
+def writing_to(place: Path) -> Iterator[None]:
+    """Name a full disk or a missing right, while this file or folder is being written."""
+    try:
+        yield
+    except OSError as error:
+        whole = place.absolute()
+        file = Path(str(error.filename or place)).absolute()
+        # Or else it is a raw file or a cache that failed.
+        is_ours = file.is_relative_to(whole) or whole.is_relative_to(file)
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise QuartzError(
+                f"The disk that holds {place if is_ours else file} is full. Finished work is "
+                "kept: free some space and run the command again."
+            ) from error
+        if error.errno in (errno.EROFS, errno.EACCES, errno.EPERM):
+            raise QuartzError(
+                f"Cannot write to {place} ({error.strerror}). Make it writable, or use a copy "
+                "or another --out."
+                if is_ours
+                else f"Cannot use {file} ({error.strerror}). Check its permissions."
+            ) from error
+        raise

@@ -4,11 +4,14 @@ import hashlib
 import json
 import os
 import shutil
+import uuid
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 Json = dict[str, Any]
+
+_sorted_json = json.JSONEncoder(sort_keys=True).encode
 
 
 def digest_file(path: Path) -> str:
@@ -21,24 +24,31 @@ def describe(path: Path) -> Json:
     return {"sha256": digest_file(path), "size": status.st_size, "modified": status.st_mtime_ns}
 
 
-def intact(path: Path, recorded: Json) -> bool:
+def intact(path: str | Path, recorded: Json) -> bool:
     """Whether the file still is as `describe` found it."""
-    status = path.stat()
+    status = os.stat(path)  # noqa: PTH116 (making a Path takes longer than the call)
     if status.st_size != recorded["size"]:
         return False
     if status.st_mtime_ns == recorded["modified"]:
         return True
     # Edited, or only copied. If only copied, set the time back to spare the next check this read.
-    if digest_file(path) != recorded["sha256"]:
+    if not (Path(path).is_file() and digest_file(Path(path)) == recorded["sha256"]):
         return False
     with suppress(OSError):
-        os.utime(path, ns=(status.st_atime_ns, recorded["modified"]))
+        os.utime(path, ns=(status.st_atime_ns, recorded["modified"]), follow_symlinks=False)
     return True
+
+
+def stay_inside(*names: str) -> None:
+    """Names that are read from a folder's own files must not lead out of that folder."""
+    for name in names:
+        if name.startswith("/") or "/../" in f"/{name}/":
+            raise ValueError(f"'{name}' leads out of its folder")
 
 
 def digest_json(value: object) -> str:
     """The order of a table's keys does not count: where order matters, use a list."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+    return hashlib.sha256(_sorted_json(value).encode()).hexdigest()
 
 
 def read_json(path: Path) -> Json:
@@ -47,11 +57,23 @@ def read_json(path: Path) -> Json:
 
 
 def write_json(path: Path, value: object) -> None:
-    unfinished = path.with_name(f".{path.name}.{os.getpid()}")
-    with unfinished.open("w") as file:
-        print(json.dumps(value, indent=1), file=file, flush=True)
-        os.fsync(file)  # or a power cut could leave the new name with no content
-    unfinished.replace(path)
+    write_whole(path, json.dumps(value, indent=1) + "\n")
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Make the file, and its folder. If that fails, what was there before is as it was."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_name(f".unfinished-{uuid.uuid4().hex}")
+    try:
+        with unfinished.open("x", encoding="utf-8", errors="replace") as file:
+            print(text, end="", file=file, flush=True)
+            os.fsync(file)  # or a power cut could leave the new name with no content
+        unfinished.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        with suppress(OSError):
+            unfinished.unlink()
 
 
 def link(source: Path, target: Path) -> None:

@@ -233,3 +233,11 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     assert {file for file, _ in links(PAGES[0])} >= {p.resolve() for p in ROOT.glob("docs/*.md")}
+
+
+def test_the_architecture_lists_the_layers_in_the_order_that_is_enforced():
+    tools = tomllib.loads(text_of(ROOT / "pyproject.toml"))["tool"]
+    layers = tools["importlinter"]["contracts"][0]["layers"]
+    cells = re.findall(r"(?m)^\| (`.+?) \|", prose(ROOT / "docs/architecture.md"))
+    documented = re.findall(r"`(\w+)", " ".join(cells))
+    assert documented == re.findall(r"\w+", " ".join(layers))

@@ -75,7 +75,7 @@ def losses_by_position(folder: Path, windows: torch.Tensor) -> NDArray[np.float3
     """[windows, 16L]"""
     device, losses = best_device(), []
     model = load_llama(folder, load_shape(folder), device)
-    positions, attend = torch.arange(16 * L, device=device), within_documents([16 * L], device)
+    positions, attend = torch.arange(16 * L, device=device), within_documents([16 * L])
     with mixed_precision(device):
         for window in windows.to(device):
             states = model(window[:-1], positions, attend)

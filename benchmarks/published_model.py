@@ -32,7 +32,7 @@ def agreement() -> list[list[object]]:
     theirs = AutoModelForCausalLM.from_pretrained(find_model(BASE), dtype=torch.float32)
     ids = tokenizer(" ".join(PROMPTS) * 8, return_tensors="pt").input_ids
     llama = load_llama(find_model(BASE), load_shape(find_model(BASE)), CPU)
-    states = llama(ids[0], torch.arange(ids.shape[1]), within_documents([ids.shape[1]], CPU))
+    states = llama(ids[0], torch.arange(ids.shape[1]), within_documents([ids.shape[1]]))
     gap = states @ llama.output_weight.T - theirs(ids).logits[0]
     same = 0
     for prompt in PROMPTS:

@@ -29,7 +29,7 @@ from smokyquartz.training.optimizer import new_optimizer
 from smokyquartz.training.parallel.layout import Layout, memory_per_device
 from smokyquartz.training.parallel.sharding import meta_stage, place
 from smokyquartz.training.parallel.team import Team
-from smokyquartz.training.state import fill_weights, snapshot
+from smokyquartz.training.state import fill_first_weights, snapshot
 from smokyquartz.training.step import train_step
 
 RECIPE = """
@@ -68,7 +68,7 @@ def layouts(scratch: Path) -> None:
 def after_a_step(shape: Shape, team: Team) -> tuple:
     keep_freed_memory()
     place(model := meta_stage(shape, 0, 1), team)
-    fill_weights(model, None, 1, team)
+    fill_first_weights(model, None, 1, team)
     optimizer, rows = new_optimizer(model, "adamw"), team.layout.micro_batch or 1
     batch = Packed(*np.ones((2, rows * shape.context), np.int64), [shape.context] * rows)
     for _ in range(2):

@@ -10,7 +10,7 @@ import transformers
 
 from smokyquartz.model.attention import within_documents
 from smokyquartz.model.device import keep_freed_memory, mixed_precision
-from smokyquartz.model.llama import Llama, new_llama
+from smokyquartz.model.llama import Llama
 from smokyquartz.model.shape import Shape, to_config
 from smokyquartz.recipe.training import Training
 from smokyquartz.store.run import Run
@@ -20,7 +20,9 @@ from smokyquartz.tokens.phases import PhasePlan
 from smokyquartz.tokens.shards import Packed, read_pieces, token_shards
 from smokyquartz.training.course import plan_course
 from smokyquartz.training.optimizer import new_optimizer
+from smokyquartz.training.parallel.team import Team
 from smokyquartz.training.speed import speed_up
+from smokyquartz.training.state import fill_first_weights
 from smokyquartz.training.step import train_step
 from smokyquartz.training.validation import held_out_pieces
 
@@ -67,7 +69,7 @@ def mean_loss(model: Llama, text: Packed) -> float:
         torch.from_numpy(a).to(device) for a in (text.inputs, text.positions(), text.targets)
     )
     with torch.no_grad(), mixed_precision(device):
-        states = model(inputs, positions, within_documents(text.lengths, device))
+        states = model(inputs, positions, within_documents(text.lengths))
         return model.loss(states, targets).item() / len(targets)
 
 
@@ -75,7 +77,9 @@ class Ours:
     def __init__(self, shape: Shape, device: torch.device, optimizer: str, tokens: int = 0) -> None:
         """It is compiled if a phase of that many `tokens` would be."""
         keep_freed_memory()
-        self.model = new_llama(shape, seed=1).to(device)
+        with device:
+            self.model = Llama(shape)
+        fill_first_weights(self.model, None, 1, Team(device))
         self.optimizer = new_optimizer(self.model, optimizer)
         speed_up(self.model, tokens, device)
 

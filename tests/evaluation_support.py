@@ -6,7 +6,7 @@ import random
 from dataclasses import replace
 
 import tokenizers
-from support import sample_texts, write_jsonl
+from support import new_llama, sample_texts, write_jsonl
 
 from smokyquartz.tasks.long_texts import COLUMNS
 
@@ -20,8 +20,6 @@ _WORKED = "Q: Is {0} even?\nA: Let's think step by step.\nHalve {0}. So the answ
 
 def lively(shape):
     """A Llama with weights large enough that attention and positions show in the logits."""
-    from smokyquartz.model.llama import new_llama
-
     model = new_llama(shape, seed=0).requires_grad_(False)
     for weight in model.parameters():
         weight *= 8 if weight.ndim > 1 else 1

@@ -98,6 +98,17 @@ def decode(tokenizer, ids):
     return b"".join(map(tokenizer.token_bytes, ids)).decode()
 
 
+def new_llama(shape, seed):
+    import torch
+
+    from smokyquartz.model.llama import Llama
+    from smokyquartz.training.parallel.team import Team
+    from smokyquartz.training.state import fill_first_weights
+
+    fill_first_weights(model := Llama(shape), None, seed, Team(torch.device("cpu")))
+    return model
+
+
 def metrics(run, phase="base"):
     """Each step's record, less its timing."""
     lines = (run / "models" / phase / "metrics.jsonl").read_text().splitlines()

@@ -28,7 +28,7 @@ def test_values_and_gradients_are_those_of_a_mask(device, dtype, error, lengths,
         torch.randn(sum(lengths), heads, 16, device=device).to(dtype).requires_grad_()
         for heads in (2, kv_heads, kv_heads, 2)
     )
-    ours = within_documents(lengths, device)("0", *inputs)
+    ours = within_documents(lengths)("0", *inputs)
     exact = by_definition(lengths, *(x.float() for x in inputs))
     results = ([y, *torch.autograd.grad(y, inputs, slope.to(y.dtype))] for y in (ours, exact))
     for got, wanted in zip(*results, strict=True):

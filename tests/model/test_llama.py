@@ -3,14 +3,17 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
+from evaluation_support import lively
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 from smokyquartz import QuartzError
 from smokyquartz.model.attention import within_documents
 from smokyquartz.model.folder import folder_name, load_llama, load_shape
-from smokyquartz.model.llama import Llama, new_llama
+from smokyquartz.model.llama import Llama
 from smokyquartz.model.rope import rotation
-from smokyquartz.model.shape import save_config, shape_of
+from smokyquartz.model.shape import from_config, save_config, shape_of, to_config
 from smokyquartz.recipe.training import ModelSettings
 
 SETTINGS = ModelSettings(layers=2, hidden=32, heads=4, kv_heads=2)
@@ -23,14 +26,6 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 256,
 }
-
-
-def lively(shape=SHAPE):
-    """With weights large enough that attention and positions show in the logits."""
-    model = new_llama(shape, seed=0).requires_grad_(False)
-    for weight in model.parameters():
-        weight *= 8 if weight.ndim > 1 else 1
-    return model
 
 
 def save_weights(model, folder):
@@ -67,7 +62,7 @@ def test_transformers_gives_the_same_logits_at_far_positions_and_back(tmp_path, 
 
 
 def test_the_first_document_does_not_reach_the_second():
-    model, positions = lively(), torch.cat([torch.arange(15), torch.arange(25)])
+    model, positions = lively(SHAPE), torch.cat([torch.arange(15), torch.arange(25)])
     changed = torch.cat([TOKENS[:15].flip(0), TOKENS[15:]])
     one, other = (
         logits(model, t, positions, within_documents([15, 25])) for t in (TOKENS, changed)
@@ -93,10 +88,35 @@ def test_parameters_are_counted_without_building_the_model(settings):
 
 
 def test_another_architecture_or_a_cut_file_is_refused(tmp_path):
-    save_weights(lively(), tmp_path)
+    save_weights(lively(SHAPE), tmp_path)
     (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
     with pytest.raises(QuartzError, match="model_type = 'gpt2'"):
         load_shape(tmp_path)
     (tmp_path / "model.safetensors").write_bytes((tmp_path / "model.safetensors").read_bytes()[:-3])
     with pytest.raises(QuartzError, match="Cannot load the weights"):
         load_llama(tmp_path, SHAPE, torch.device("cpu"))
+
+
+ODD_VALUES = [None, True, 0, -4, 1, 3, 2.5, 10**30, float("nan"), "", "32", "big", [], [1], {}]
+ODD_SCALINGS = [LLAMA3 | {key: value} for key in LLAMA3 for value in ODD_VALUES]
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    save_weights(lively(SHAPE), folder := tmp_path_factory.mktemp("saved"))
+    return folder
+
+
+@given(
+    st.dictionaries(
+        st.sampled_from(list(to_config(SHAPE))), st.sampled_from(ODD_VALUES), max_size=2
+    ),
+    st.none() | st.sampled_from(ODD_SCALINGS),
+)
+def test_an_odd_config_is_refused_or_gives_a_model_that_runs(saved, changes, scaling):
+    try:
+        shape = from_config(to_config(SHAPE) | {"rope_scaling": scaling} | changes)
+        model = load_llama(saved, shape, torch.device("cpu"))
+    except QuartzError:
+        return
+    assert logits(model, TOKENS, torch.arange(40), within_documents([40])).isfinite().all()

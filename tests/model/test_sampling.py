@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 import torch
 from evaluation_support import lively, tiny_shape
+from support import new_llama
 
 from smokyquartz.model import cache, rows
 from smokyquartz.model.attention import within_documents
 from smokyquartz.model.cache import KVCache
-from smokyquartz.model.llama import new_llama
 from smokyquartz.model.rows import LlamaRows, runs_within
 from smokyquartz.model.sampling import Sampler, continuation, decode
 

@@ -92,7 +92,7 @@ def test_the_export_carries_rope_and_the_usable_length(project, keys, theta, sca
     assert config["rope_scaling"] == (scaling and {"rope_type": scaling, "factor": 4})
     tokens, far, cpu = torch.arange(300, 340), torch.arange(40) * 3000, torch.device("cpu")
     ours = load_llama(folder, load_shape(folder), cpu)
-    logits = ours(tokens, far, within_documents([40], cpu)) @ ours.output_weight.T
+    logits = ours(tokens, far, within_documents([40])) @ ours.output_weight.T
     theirs = AutoModelForCausalLM.from_pretrained(folder)
     seen = {"position_ids": far[None], "attention_mask": torch.ones(1, 40)}
     assert (logits - theirs(tokens[None], **seen).logits[0]).abs().max() < 1e-3
@@ -138,6 +138,18 @@ def test_a_first_phase_goes_on_from_any_llama(started):
     theirs.save_pretrained(started / "moved")
     with pytest.raises(QuartzError, match=r"the weights of model\.start changed"):
         train(started, "more")
+
+
+def test_only_the_first_step_of_all_unrounds_a_model_in_bf16(started):
+    edit(started / "recipe.toml", "learning_rate = 0.01", "learning_rate = 1e-30")
+    with (started / "recipe.toml").open("a") as recipe:
+        recipe.write('[[phases]]\nname = "next"\nsteps = 1\n')
+    run = train(started, "more")
+    theirs = AutoModelForCausalLM.from_pretrained(started / "llama").lm_head.weight
+    ours = AutoModelForCausalLM.from_pretrained(run / "models/base").lm_head.weight
+    assert torch.equal(ours.bfloat16(), theirs)
+    assert (ours != theirs).float().mean() > 0.99
+    assert weights(run) == weights(run, "next")
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from smokyquartz.training.parallel.layout import Layout, memory_per_device
 from smokyquartz.training.parallel.sharding import meta_stage, place
 from smokyquartz.training.parallel.team import Team
 from smokyquartz.training.speed import compile_parts
-from smokyquartz.training.state import fill_optimizer, fill_weights, snapshot
+from smokyquartz.training.state import fill_first_weights, fill_optimizer, fill_weights, snapshot
 from smokyquartz.training.step import train_step
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -40,9 +40,10 @@ def started(team, shape=SHAPE, name="adamw", checkpoint=None, compiled=False):
     if compiled:
         compile_parts(model)
     place(model, team)
-    fill_weights(model, checkpoint, 1, team)
+    fill_first_weights(model, None, 1, team)
     optimizer = new_optimizer(model, name)
     if checkpoint:
+        fill_weights(model, checkpoint, team)
         fill_optimizer(optimizer, model, checkpoint, team)
     return model, optimizer
 

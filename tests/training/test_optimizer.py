@@ -1,7 +1,7 @@
 import pytest
 import torch
+from support import new_llama
 
-from smokyquartz.model.llama import new_llama
 from smokyquartz.model.shape import Shape
 from smokyquartz.training.optimizer import new_optimizer, orthogonalise
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
+from support import new_llama
 
 from smokyquartz.model.attention import within_documents
-from smokyquartz.model.llama import new_llama
 from smokyquartz.model.shape import Shape
 from smokyquartz.training.speed import at_once, side_by_side
 

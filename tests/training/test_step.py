@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 import torch
+from support import new_llama
 from torch.nn import functional as F
 
 from smokyquartz.model.attention import within_documents
-from smokyquartz.model.llama import new_llama
 from smokyquartz.model.shape import shape_of
 from smokyquartz.recipe.training import ModelSettings
 from smokyquartz.tokens.shards import Packed, batch_digest

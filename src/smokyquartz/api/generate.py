@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from os import PathLike
+from pathlib import Path
 
-from smokyquartz.api.trace import trace as trace_text
 from smokyquartz.errors import QuartzError
 from smokyquartz.lineage.results import Trace
-from smokyquartz.lineage.spans import MOST_CHARACTERS
 from smokyquartz.model.speaker import Speaker, Speech
 from smokyquartz.store.run import is_run
 
@@ -39,7 +38,15 @@ def generate(
     if trace and not is_run(folder.parent.parent):
         raise QuartzError(f"--trace needs the model's corpus. Give a run, which {model} is not.")
     ids = speaker.tokenizer.encode_prompt(prompt) or [speaker.tokenizer.begin]
-    speech, found = speaker.speak(ids, on_text), None
-    if trace and (whole := (prompt + speech.text).strip()):
-        found = trace_text(folder.parent.parent, whole[-MOST_CHARACTERS:], model=folder.name)
+    speech = speaker.speak(ids, on_text)
+    whole = (prompt + speech.text).strip()
+    found = _trace(folder, whole) if trace and whole else None
     return Generation(speech.text, speech.tokens, speech.stop, prompt, found)
+
+
+def _trace(model: Path, text: str) -> Trace:
+    # Importing the index's kernels takes longer than a small model takes to speak.
+    from smokyquartz.api.trace import trace
+    from smokyquartz.lineage.spans import MOST_CHARACTERS
+
+    return trace(model.parent.parent, text[-MOST_CHARACTERS:], model=model.name)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.varlen import varlen_attn
 
 from smokyquartz.model.llama import Attend
 
@@ -25,17 +24,14 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool
     return mixed.squeeze(0).transpose(0, 1)
 
 
-def within_documents(lengths: Sequence[int], device: torch.device | None = None) -> Attend:
-    """Causal attention that stays inside each of these consecutive runs of tokens.
-
-    Given a GPU, it uses that one's kernels for half precision.
-    """
+def within_documents(lengths: Sequence[int]) -> Attend:
+    """Causal attention that stays inside each of these consecutive runs of tokens."""
     # One call for each document does only the work that counts, where a mask would do all of it.
     plain: list[tuple[int, Kernel]] = [(length, _in_full_precision) for length in lengths]
 
     @cache  # all layers share the masks, and a model in fp32 needs none
-    def fast() -> list[tuple[int, Kernel]]:
-        if device and device.type == "cuda":
+    def fast(device: torch.device) -> list[tuple[int, Kernel]]:
+        if device.type == "cuda":
             return _gpu_calls(lengths, device)
         if max(lengths) > _LONG:
             return plain
@@ -43,7 +39,7 @@ def within_documents(lengths: Sequence[int], device: torch.device | None = None)
 
     def attend(_: str, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         fits = q.dtype != torch.float32 and q.shape[-1] % 8 == 0 and q.shape[-1] <= 256
-        calls = fast() if fits else plain
+        calls = fast(q.device) if fits else plain
         sizes, kernels = [size for size, _ in calls], [kernel for _, kernel in calls]
         if len(sizes) == 1:
             return kernels[0](q, k, v)
@@ -119,6 +115,8 @@ def _equally_long(length: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def _many_short(starts: Tensor, longest: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    from torch.nn.attention.varlen import varlen_attn  # which imports the compiler: a second
+
     k, v = for_each_head(q, k, v)  # torch 2.11 has no grouped heads here
     mixed = varlen_attn(q, k, v, starts, starts, longest, longest, window_size=(-1, 0))
     assert isinstance(mixed, Tensor)

@@ -29,6 +29,8 @@ def open_weights(folder: Path, shape: Shape) -> StoredTensors:
     try:
         by_rank = sorted(folder.glob("model-rank-*.safetensors"))
         stored = StoredTensors(by_rank or weight_files(folder))
+        if (held := sum(size.numel() for size in stored.sizes.values())) < shape.parameters:
+            raise ValueError(f"there are {held:,} weights, and not {shape.parameters:,}")
         # Some folders also hold RoPE tables, or a tied head.
         for name, size in _sizes(shape).items():
             if stored.sizes.get(found := folder_name(name)) != size:

@@ -4,8 +4,6 @@ Tokens come as one flat run of T. Which of them see each other is up to the `Att
 is passed in, so packed training and cached generation use the same model.
 """
 
-import math
-import zlib
 from collections.abc import Callable
 
 import torch
@@ -90,7 +88,9 @@ class Llama(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.shape = shape
-        self.embed_tokens = nn.Embedding(shape.vocabulary, shape.hidden)
+        # Weights are filled in later. Drawing these on the meta device would import the compiler.
+        table = torch.empty(shape.vocabulary, shape.hidden)
+        self.embed_tokens = nn.Embedding(shape.vocabulary, shape.hidden, _weight=table)
         # By name, so that a layer keeps its weights' names when others are on another device.
         self.layers = nn.ModuleDict({n: Block(shape, n) for n in map(str, range(shape.layers))})
         self.norm = Norm(shape.hidden, shape.norm_eps)
@@ -116,24 +116,3 @@ class Llama(nn.Module):
     def loss(self, states: Tensor, targets: Tensor) -> Tensor:
         """The sum to train on. A target below 0 has no part in it."""
         return summed_loss(states, self.output_weight, targets, self.cross_entropy)
-
-
-def first_weight(shape: Shape, seed: int, name: str, size: torch.Size) -> Tensor:
-    """Drawn on the CPU from its name, so that it is the same whatever trains it."""
-    if len(size) == 1:
-        return torch.ones(size)
-    # Each layer adds twice to the residual stream, whose size should not grow with depth.
-    adds = name.endswith(("o_proj.weight", "down_proj.weight"))
-    std = 0.02 / math.sqrt(2 * shape.layers) if adds else 0.02
-    generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-    return torch.empty(size).normal_(std=std, generator=generator)
-
-
-def new_llama(shape: Shape, seed: int) -> Llama:
-    with torch.device("meta"):
-        model = Llama(shape)
-    weights = {
-        name: first_weight(shape, seed, name, w.shape) for name, w in model.named_parameters()
-    }
-    model.load_state_dict(weights, assign=True)
-    return model

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field, PositiveInt, TypeAdapter, ValidationError
 
 from smokyquartz.errors import QuartzError
 from smokyquartz.locate import MODEL_CONFIG_FILE
@@ -11,21 +14,25 @@ from smokyquartz.store.files import Json, write_json
 # The loss's slice. On a CPU it should stay in the cache, and a GPU wants more work in each call.
 LOGITS_AT_ONCE = {"cpu": 2**22, "cuda": 2**28}
 
+_Positive = Annotated[float, Field(gt=0, lt=1e18)]
+
 
 @dataclass(frozen=True)
 class Shape:
-    vocabulary: int
-    layers: int
-    hidden: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    intermediate: int
+    """The limits are checked where a `config.json` is read."""
+
+    vocabulary: PositiveInt
+    layers: PositiveInt
+    hidden: PositiveInt
+    heads: PositiveInt
+    kv_heads: PositiveInt
+    head_size: Annotated[int, Field(gt=0, multiple_of=2)]
+    intermediate: PositiveInt
     tie_embeddings: bool
-    context: int
-    rope_base: float
+    context: PositiveInt
+    rope_base: _Positive
     rope_scaling: Json | None = None
-    norm_eps: float = 1e-5
+    norm_eps: _Positive = 1e-5
 
     @property
     def parameters(self) -> int:
@@ -49,6 +56,10 @@ _CONFIG_KEYS = {
     "norm_eps": "rms_norm_eps",
 }
 _ROPE_BASE = 10_000.0
+_SCALING_KEYS = {
+    "linear": ["factor"],
+    "llama3": ["factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"],
+}
 _FIXED = {"model_type": "llama", "hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
 
 
@@ -100,13 +111,20 @@ def save_config(shape: Shape, begin: int, end: int | list[int], folder: Path) ->
 
 
 def from_config(config: Json) -> Shape:
+    _refuse_other_models(config)
     try:
-        return _from_config(config)
+        return _shape(config)
     except KeyError as error:  # one that transformers' `LlamaConfig` would have to guess
-        raise QuartzError(f"The model's config.json lacks {error}. Give a whole one.") from None
+        problem = f"lacks {error}"
+    except ValidationError as error:
+        name, reason = str(error.errors()[0]["loc"][0]), error.errors()[0]["msg"]
+        problem = f"has a bad {_CONFIG_KEYS.get(name, name)} ({reason})"
+    except (ArithmeticError, TypeError, ValueError) as error:
+        problem = f"has values that make no Llama ({error})"
+    raise QuartzError(f"The model's config.json {problem}. Give the one that it was saved with.")
 
 
-def _from_config(config: Json) -> Shape:
+def _refuse_other_models(config: Json) -> None:
     for key, expected in _FIXED.items():
         if config.get(key, expected) != expected:
             raise QuartzError(
@@ -117,10 +135,10 @@ def _from_config(config: Json) -> Shape:
             "This model's weights are quantised, and would be read without their scales. "
             "Give the model that it was made from."
         )
+
+
+def _shape(config: Json) -> Shape:
     rope = dict(config.get("rope_parameters") or config.get("rope_scaling") or {})
-    rope["rope_type"] = rope.get("rope_type") or rope.pop("type", "default")
-    if rope["rope_type"] not in ("default", "linear", "llama3"):
-        raise QuartzError(f"RoPE scaling can be linear or llama3, not {rope['rope_type']!r}.")
     values = {
         "num_key_value_heads": config["num_attention_heads"],
         "head_dim": config["hidden_size"] // config["num_attention_heads"],
@@ -128,7 +146,20 @@ def _from_config(config: Json) -> Shape:
         "max_position_embeddings": 2048,
         "rms_norm_eps": 1e-6,
         **{key: value for key, value in config.items() if value is not None},
-        "rope_theta": rope.pop("rope_theta", None) or config.get("rope_theta", _ROPE_BASE),
-        "rope_scaling": None if rope["rope_type"] == "default" else rope,
+        "rope_theta": rope.get("rope_theta") or config.get("rope_theta", _ROPE_BASE),
+        "rope_scaling": _scaling(rope),
     }
-    return Shape(**{name: values[key] for name, key in _CONFIG_KEYS.items()})
+    shape = TypeAdapter(Shape).validate_python({n: values[key] for n, key in _CONFIG_KEYS.items()})
+    if shape.heads % shape.kv_heads:
+        raise ValueError("num_key_value_heads must divide num_attention_heads")
+    return shape
+
+
+def _scaling(rope: Json) -> Json | None:
+    if (kind := rope.get("rope_type") or rope.get("type", "default")) == "default":
+        return None
+    if kind not in _SCALING_KEYS:
+        raise QuartzError(f"RoPE scaling can be linear or llama3, not {kind!r}.")
+    numbers = {key: rope[key] for key in _SCALING_KEYS[kind]}
+    TypeAdapter(dict[str, _Positive]).validate_python(numbers, strict=True)
+    return {"rope_type": kind, **numbers}

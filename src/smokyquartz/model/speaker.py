@@ -58,6 +58,11 @@ class Speaker:
                 f"The prompt has {len(prompt):,} tokens, and this model's context holds "
                 f"{self.shape.context:,} with the answer. Shorten the prompt."
             )
+        if max(prompt) >= self.shape.vocabulary:
+            raise QuartzError(
+                f"The tokenizer in {self.folder} gives the id {max(prompt):,}, which its model "
+                "lacks. Give a folder whose files belong together."
+            )
         # A character can take several tokens. Its first bytes are held back until it is whole,
         # and dropped if it never is.
         decoder = codecs.getincrementaldecoder("utf-8")("ignore")

@@ -22,7 +22,7 @@ from smokyquartz.training.parallel.sharding import meta_stage, place
 from smokyquartz.training.parallel.team import Team
 from smokyquartz.training.peak import peak_flops
 from smokyquartz.training.speed import speed_up
-from smokyquartz.training.state import fill_optimizer, fill_weights
+from smokyquartz.training.state import fill_first_weights, fill_optimizer, fill_weights
 from smokyquartz.training.step import train_step
 from smokyquartz.training.validation import Validation
 
@@ -104,7 +104,10 @@ def _restore(
     tokens = (plan.steps - order.step) * plan.batch_tokens
     speed_up(model, tokens // layout.stage_devices, team.device)
     place(model, team)
-    fill_weights(model, order.weights, course.training.seed, team)
+    if order.weights and (order.step or plan != course.schedule.plans[0]):
+        fill_weights(model, order.weights, team)
+    else:
+        fill_first_weights(model, order.weights, course.training.seed, team)
     optimizer = new_optimizer(model, plan.optimizer)
     if order.weights and order.whole:
         fill_optimizer(optimizer, model, order.weights, team)

@@ -9,23 +9,33 @@ import torch
 from torch import Tensor
 
 from smokyquartz.model.folder import folder_name, open_weights
-from smokyquartz.model.llama import Llama, first_weight
+from smokyquartz.model.llama import Llama
 from smokyquartz.model.tensors import StoredTensors
+from smokyquartz.training.first_weights import new_weight, unrounded
 from smokyquartz.training.parallel.sharding import original_name, own_range, own_rows
 from smokyquartz.training.parallel.team import Team
 
 _MODEL, _OPTIMIZER = "model", "optimizer"
 
 
-def fill_weights(model: Llama, folder: Path | None, seed: int, team: Team) -> None:
-    """From a Llama folder or a checkpoint, or else drawn anew. Only one is held whole at a time."""
-    stored = folder and open_weights(folder, model.shape)
+def fill_first_weights(model: Llama, start: Path | None, seed: int, team: Team) -> None:
+    """From the Llama folder `start`, or else drawn anew. Only one is held whole at a time."""
+    stored = start and open_weights(start, model.shape)
     for label, weight in model.named_parameters():
-        name, rows = original_name(model, label), own_range(weight, team)
+        name = original_name(model, label)
         if stored:
-            own_rows(weight).copy_(stored.read(folder_name(name), rows))
+            whole = unrounded(stored.read(folder_name(name)), seed, name)
         else:
-            own_rows(weight).copy_(first_weight(model.shape, seed, name, weight.shape)[rows])
+            whole = new_weight(model.shape, seed, name, weight.shape)
+        own_rows(weight).copy_(whole[own_range(weight, team)])
+
+
+def fill_weights(model: Llama, folder: Path, team: Team) -> None:
+    """From a checkpoint, or the model of the phase before."""
+    stored = open_weights(folder, model.shape)
+    for label, weight in model.named_parameters():
+        name = folder_name(original_name(model, label))
+        own_rows(weight).copy_(stored.read(name, own_range(weight, team)))
 
 
 def fill_optimizer(

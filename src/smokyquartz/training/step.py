@@ -76,7 +76,7 @@ def run_model(
         table = table.pin_memory().to(team.device, non_blocking=True)
     inputs, positions, targets = table
     padding = len(inputs) * team.layout.sequence - len(packed.inputs)
-    attend = within_documents([*packed.lengths, *[padding] * (padding > 0)], team.device)
+    attend = within_documents([*packed.lengths, *[padding] * (padding > 0)])
     if team.row_group:
         attend = across_devices(attend, team.row_group)
     return model(inputs if states is None else states, positions, attend), targets

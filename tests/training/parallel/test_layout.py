@@ -6,11 +6,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import write_project
+from support import new_llama, write_project
 from torch.utils.flop_counter import FlopCounterMode
 
 from smokyquartz import QuartzError, build
-from smokyquartz.model.llama import new_llama
 from smokyquartz.model.shape import shape_of
 from smokyquartz.recipe.training import ModelSettings
 from smokyquartz.tokens.shards import Packed

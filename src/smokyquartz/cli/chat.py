@@ -16,7 +16,7 @@ from smokyquartz.errors import QuartzError
 def chat(
     model: Model,
     message: Annotated[
-        str | None, typer.Argument(metavar="[MESSAGE]", help="Answer only this, and end.")
+        str | None, typer.Argument(metavar="MESSAGE", help="Answer only this, and end.")
     ] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")] = None,
     max_tokens: MaxTokens = 512,

@@ -23,7 +23,7 @@ def generate(
 ) -> None:
     """Continue a prompt. A run speaks with the model of its last finished phase.
 
-    Example: quartz generate runs/demo "def main("
+    Example: quartz generate runs/demo@base "def main("
     """
     from smokyquartz.progress import printable
 

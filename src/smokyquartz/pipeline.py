@@ -20,7 +20,7 @@ from smokyquartz.store.entries import Entry
 from smokyquartz.store.files import Json
 from smokyquartz.store.run import Run
 from smokyquartz.store.spec import Spec
-from smokyquartz.store.stage import Stage, Workshop
+from smokyquartz.store.stage import Stage, Workshop, watched
 from smokyquartz.tokenizer.stage import tokenizer_stage
 from smokyquartz.tokens.encode import encode_stage
 from smokyquartz.training.course import Course, plan_course
@@ -29,31 +29,29 @@ from smokyquartz.training.parallel.layout import Layout
 from smokyquartz.training.stage import train_stage
 from smokyquartz.workers import Workers
 
-Prepare = Callable[[Recipe, Run, Mapping[str, Entry]], Stage]
+Done = Mapping[str, Entry]  # the outputs of the stages so far
 
 
-def _train_stage(
-    recipe: Recipe, run: Run, done: Mapping[str, Entry], layout: Layout | None = None
+def _prepare(
+    name: str, recipe: Recipe, run: Run, done: Done, layout: Layout | None = None
 ) -> Stage:
-    return train_stage(course_of(recipe, done), run, layout)
+    memo, devices = run.memo, layout.devices // layout.nodes if layout else 1
+    stages: dict[str, Callable[[], Stage]] = {
+        "clean": lambda: clean_stage(recipe, memo),
+        "dedup": lambda: dedup_stage(recipe, done["clean"], run),
+        "tokenizer": lambda: tokenizer_stage(recipe, done["dedup"], memo),
+        "encode": lambda: encode_stage(done["dedup"], done["tokenizer"]),
+        "train": lambda: train_stage(course_of(recipe, done), run, layout),
+        "evaluate": lambda: evaluate_stage(recipe, done["dedup"], done["train"], memo, devices),
+        "index": lambda: index_stage(recipe.index, done["dedup"]),
+        "report": lambda: report_stage(outputs_of(recipe, done)),
+    }
+    return watched(stages[name], memo)
 
 
-def _evaluate_stage(
-    recipe: Recipe, run: Run, done: Mapping[str, Entry], layout: Layout | None = None
-) -> Stage:
-    devices = layout.devices // layout.nodes if layout else 1
-    return evaluate_stage(recipe, done["dedup"], done["train"], run.memo, devices)
-
-
-STAGES: dict[str, Prepare] = {
-    "clean": lambda recipe, run, done: clean_stage(recipe, run.memo),
-    "dedup": lambda recipe, run, done: dedup_stage(recipe, done["clean"], run),
-    "tokenizer": lambda recipe, run, done: tokenizer_stage(recipe, done["dedup"], run.memo),
-    "encode": lambda recipe, run, done: encode_stage(done["dedup"], done["tokenizer"]),
-    "train": _train_stage,
-    "evaluate": _evaluate_stage,
-    "index": lambda recipe, run, done: index_stage(recipe.index, done["dedup"]),
-    "report": lambda recipe, run, done: report_stage(outputs_of(recipe, done)),
+STAGES = {
+    name: partial(_prepare, name)
+    for name in ("clean", "dedup", "tokenizer", "encode", "train", "evaluate", "index", "report")
 }
 
 # Each public folder, and the stages whose files it shows.
@@ -74,11 +72,11 @@ class StageReport:
     facts: Json
 
 
-def course_of(recipe: Recipe, done: Mapping[str, Entry]) -> Course:
+def course_of(recipe: Recipe, done: Done) -> Course:
     return plan_course(recipe, recipe.groups, done["tokenizer"], done["encode"])
 
 
-def outputs_of(recipe: Recipe, done: Mapping[str, Entry]) -> Outputs:
+def outputs_of(recipe: Recipe, done: Done) -> Outputs:
     return Outputs(public_recipe(recipe), done, partial(course_of, recipe, done))
 
 
@@ -110,20 +108,16 @@ def run_stages(
     wanted = stages_until(until)
     done: dict[str, Entry] = {}
     reports, nodes = {}, layout.nodes if layout else 1
-    stages = STAGES | {
-        "train": partial(_train_stage, layout=layout),
-        "evaluate": partial(_evaluate_stage, layout=layout),
-    }
     if "evaluate" in wanted:
         check_evaluation(recipe, run.memo)
     with Workers(worker_count, run.store.scratch, cluster) as workers, run.locked():
         current = run.note("current")
-        for name, prepare in stages.items():
+        for name, prepare in STAGES.items():
             # Beyond `until` nothing runs, but what the run has stays for as long as it is valid.
             if name not in wanted and name not in current:
                 break
             started, reason = time.monotonic(), None
-            stage = prepare(recipe, run, done)
+            stage = prepare(recipe, run, done, layout)
             run.memo.save()
             if not (entry := run.store.find(stage.spec)):
                 # Only training is work for several nodes. What follows it is for a later build.
@@ -146,19 +140,21 @@ def run_stages(
     return {name: report for name, report in reports.items() if name in wanted}
 
 
-def _publish(
-    recipe: Recipe, run: Run, done: Mapping[str, Entry], retrain: bool, will_train: bool
-) -> None:
+def _publish(recipe: Recipe, run: Run, done: Done, retrain: bool, will_train: bool) -> None:
     """The check on trained steps comes first, so that a refusal leaves the run as it was."""
     has_course = "encode" in done and (will_train or run.note("trainings"))
     course = course_of(recipe, done) if has_course else None
     protect_trained_steps(run, course, done, retrain)
     if course and will_train:
         record_training(run, course, done)
-    run.record(done.values())
+    outputs = outputs_of(recipe, done)
+    notes: Json = {"recipe": outputs.recipe}
     if "encode" in done:  # from here on, the run's batches can be made without the recipe
-        training = recipe.model_dump(include=set(Training.model_fields), exclude_unset=True)
-        run.take_note(training=training, groups=recipe.groups)
+        notes["training"] = recipe.model_dump(
+            include=set(Training.model_fields), exclude_unset=True
+        )
+        notes["groups"] = recipe.groups
+    run.record(done.values(), **notes)
     for folder, stages in PUBLIC.items():
         run.publish(folder, *(done[stage] for stage in stages if done.keys() >= set(stages)))
-    publish_report(run, outputs_of(recipe, done))  # and the models, with their cards
+    publish_report(run, outputs)  # and the models, with their cards

@@ -7,8 +7,8 @@ from support import edit, quartz
 
 import smokyquartz
 from smokyquartz.lineage import digests
-from smokyquartz.store.entries import sealed
-from smokyquartz.store.files import describe, read_json, write_json
+from smokyquartz.store.files import describe
+from smokyquartz.store.manifest import read_manifest, write_manifest
 from smokyquartz.store.run import Run
 
 
@@ -18,9 +18,8 @@ def difference(run, **options):
 
 def forge(entry, name):
     """Make the entry's manifest agree with its changed file."""
-    manifest = read_json(entry.folder / "manifest.json")
-    manifest["files"][name] = describe(entry.folder / name)
-    write_json(entry.folder / "manifest.json", sealed(manifest))
+    spec, files, facts, parts, _ = read_manifest(entry.folder)
+    write_manifest(entry.folder, spec, files | {name: describe(entry.folder / name)}, facts, parts)
 
 
 def checkpoints(run):

@@ -1,6 +1,5 @@
 """Free the space that nothing in a run uses."""
 
-import shutil
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -47,7 +46,7 @@ def gc(
             files = filter(Path.is_file, (opened.store.root / address).rglob("*"))
             kinds[address.partition("/")[0]] += sum(file.stat().st_size for file in files)
             if yes:
-                shutil.rmtree(opened.store.root / address)
+                opened.store.delete(address)
         if yes:
             opened.take_note(trainings=trainings)
     staying = {key for training in trainings[:-1] for key in training["phases"].values()}

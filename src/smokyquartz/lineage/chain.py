@@ -20,13 +20,9 @@ from smokyquartz.lineage.digests import (
 )
 from smokyquartz.lineage.exposure import Exposure
 from smokyquartz.lineage.origin import Origin, phase_keys
-from smokyquartz.locate import weight_files
-from smokyquartz.store.memo import Memo
 from smokyquartz.store.run import Run
-from smokyquartz.tokenizer.stage import weights_digest
 from smokyquartz.tokens.encode import encode_stage
 from smokyquartz.tokens.shards import batch_digest, read_pieces
-from smokyquartz.training.course import Course
 from smokyquartz.training.history import checkpoints_name, model_name
 from smokyquartz.workers import Workers, report_share
 
@@ -56,7 +52,6 @@ def check_chain(origin: Origin, workers: int | None) -> Verification:
         exposure = Exposure(origin) if "encode" in origin.specs else None
         _check_links(origin, exposure)
         if exposure:
-            result.unchecked += _check_start(exposure.course, run.memo)
             result.steps = _check_batches(origin, exposure, workers)
     except (DifferenceError, QuartzError) as error:
         result.ok, result.difference = False, str(error)
@@ -108,18 +103,6 @@ def _check_links(origin: Origin, exposure: Exposure | None) -> None:
         for name, digest in given.get(stage, {}).items():
             if spec.inputs.get(name, digest) != digest:
                 raise DifferenceError(f"The stage '{stage}' was not made from {name} as it is now.")
-
-
-def _check_start(course: Course, memo: Memo) -> list[str]:
-    """The weights that training started from. Gives their name if they are not to be found."""
-    if not (start := course.tokenizer.facts.get("start")):
-        return []
-    file = memo.place(start["weights"])
-    if not (file and all(map(Path.is_file, weight_files(file.parent)))):
-        return ["model.start"]
-    if weights_digest(file.parent, Memo()) != start["weights"]:
-        raise DifferenceError(f"The weights in {file.parent}, which is model.start, have changed.")
-    return []
 
 
 def _check_batches(origin: Origin, exposure: Exposure, count: int | None) -> int:

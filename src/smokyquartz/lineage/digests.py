@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from smokyquartz import progress
 from smokyquartz.lineage.origin import Origin
-from smokyquartz.store.entries import MANIFEST, sealed
-from smokyquartz.store.files import digest_file, read_json
+from smokyquartz.store.files import digest_file
+from smokyquartz.store.manifest import MANIFEST, read_manifest
 from smokyquartz.store.run import PUBLIC_FOLDERS, Run
 from smokyquartz.store.spec import Spec
 
@@ -29,40 +29,47 @@ class Expected(NamedTuple):
 
 def raw_files(origin: Origin) -> tuple[list[Expected], list[str]]:
     """The user's files that are where a build last read them, and the names of the others."""
-    inputs = {name: d for spec in origin.specs.values() for name, d in spec.inputs.items()}
-    stages = origin.run.note("stages").values()
-    latest = {name: digest for spec in stages for name, digest in spec["inputs"].items()}
-    sources = tuple(f"{name}/" for name in origin.specs["clean"].settings["sources"])
+    run = origin.run
+    latest = _files_read(run, [Spec(**spec) for spec in run.note("stages").values()])
     here, elsewhere = [], []
-    for name, digest in inputs.items():
-        path = origin.run.memo.place(f"{name} {digest}")
+    for name, (path, digest) in _files_read(run, [*origin.specs.values()]).items():
         # An earlier model's file may since have been edited and built from, which is no damage.
-        if path and path.is_file() and latest.get(name, digest) == digest:
+        if path and path.is_file() and latest.get(name, (path, digest))[1] == digest:
             here.append(Expected(path, f"The raw file {path}", digest))
-        elif path or name.startswith(sources):
+        else:
             elsewhere.append(name)
     return here, elsewhere
+
+
+def _files_read(run: Run, specs: Sequence[Spec]) -> dict[str, tuple[Path | None, str]]:
+    """By name, the place and digest of each source's files, and of lists, tasks and weights."""
+    files: dict[str, tuple[Path | None, str]] = {}
+    for spec in specs:
+        sources = tuple(f"{name}/" for name in spec.settings.get("sources", ()))
+        for name, digest in spec.inputs.items():
+            if (path := run.memo.place(f"{name} {digest}")) or name.startswith(sources):
+                files[name] = path, digest
+        for path, digest in run.memo.files(spec.address).items():
+            files[str(path)] = path, digest
+    return files
 
 
 def stored_files(run: Run, address: str, is_checkpoint: bool = False) -> Iterator[Expected]:
     """Those of an entry's parts, and then its own. Sizes and times are not trusted."""
     folder = run.store.root / address
-    try:
-        manifest = read_json(folder / MANIFEST)
-        spec, parts, files = Spec(**manifest["spec"]), manifest["parts"], manifest["files"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    if not (manifest := read_manifest(folder)):
         if is_checkpoint and not folder.exists():
             return
-        raise DifferenceError(f"{folder / MANIFEST} is missing or damaged.") from error
-    if spec.address != address:
+        raise DifferenceError(f"{folder / MANIFEST} is missing or damaged.")
+    if manifest.spec.address != address:
         raise DifferenceError(f"{folder / MANIFEST} is that of another output.")
-    if sealed(manifest)["seal"] != manifest.get("seal"):
+    if not manifest.is_sealed():
         raise DifferenceError(f"{folder / MANIFEST} has changed.")
-    if added := {*_visible_files(folder)} - {*files, MANIFEST}:
+    if added := {*_visible_files(folder)} - {*manifest.files, MANIFEST}:
         raise DifferenceError(f"{folder / min(added)} has been added to a stored output.")
-    for part in parts:
+    for part in manifest.parts:
         yield from stored_files(run, part)
-    for name, file in files.items():
+    for name, file in manifest.files.items():
         path = folder / name
         yield Expected(path, str(path), file["sha256"], folder if is_checkpoint else None)
 

@@ -74,7 +74,7 @@ def tell_story(
 
 
 def _removal(shards: Sequence[Entry], record: str) -> Json:
-    files = (path for shard in shards for _, path, _ in shard.named_files("removed/"))
+    files = (Path(path) for shard in shards for _, path, _ in shard.named_files("removed/"))
     return next(filter(None, (read_row(file, record) for file in files)))
 
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from smokyquartz.errors import QuartzError
 from smokyquartz.index.stage import index_spec
 from smokyquartz.lineage.origin import phase_keys
-from smokyquartz.store.entries import MANIFEST
-from smokyquartz.store.files import Json, read_json
+from smokyquartz.store.files import Json
+from smokyquartz.store.manifest import MANIFEST, read_manifest
 from smokyquartz.store.run import Run
 from smokyquartz.store.spec import Spec
 
@@ -48,9 +48,9 @@ def unused_entries(run: Run, notes: Json) -> list[str]:
         if (address := waiting.pop()) in used:
             continue
         used.add(address)
-        try:
-            waiting += read_json(root / address / MANIFEST)["parts"]
-        except (OSError, ValueError, KeyError):
+        if manifest := read_manifest(root / address):
+            waiting += manifest.parts
+        else:
             # Which parts it had is lost with its manifest, and so any may be one of them.
             waiting += [other for other in doubtful if _stage(other) == _stage(address)]
         if address.startswith("dedup/") and (corpus := run.store.open(address)):

@@ -1,23 +1,18 @@
 """Entries: folders that appear whole, by rename, with a manifest of what they hold."""
 
-import json
+import fcntl
 import shutil
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from smokyquartz.store.files import Json, describe, digest_json, intact, read_json, write_json
+from smokyquartz.errors import QuartzError, writing_to
+from smokyquartz.store.files import Json, describe, digest_json, intact
+from smokyquartz.store.manifest import read_manifest, write_manifest
 from smokyquartz.store.spec import Spec
-
-MANIFEST = "manifest.json"
-
-
-def sealed(manifest: Json) -> Json:
-    """With its own digest, by which `verify` finds a change to its facts or its list of parts."""
-    content = {name: value for name, value in manifest.items() if name != "seal"}
-    return content | {"seal": digest_json(json.dumps(content))}  # as it is read back, unsorted
 
 
 class Output(NamedTuple):
@@ -37,6 +32,7 @@ class Entry:
     files: dict[str, Json]  # by relative path: sha256, size, modified
     facts: Json
     parts: tuple["Entry", ...]
+    _digests: dict[str, str] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def address(self) -> str:
@@ -44,8 +40,11 @@ class Entry:
 
     def digest(self, prefix: str = "") -> str:
         """Of the content of its files under `prefix`, its parts' included."""
-        own = {name: f["sha256"] for name, f in self.files.items() if name.startswith(prefix)}
-        return digest_json([own, [part.digest(prefix) for part in self.parts_with(prefix)]])
+        if prefix not in self._digests:
+            own = {name: f["sha256"] for name, f in self.files.items() if name.startswith(prefix)}
+            parts = [part.digest(prefix) for part in self.parts_with(prefix)]
+            self._digests[prefix] = digest_json([own, parts])
+        return self._digests[prefix]
 
     def size(self, prefix: str = "") -> int:
         own = sum(f["size"] for name, f in self.files.items() if name.startswith(prefix))
@@ -54,14 +53,18 @@ class Entry:
     def parts_with(self, prefix: str) -> list["Entry"]:
         return [p for p in self.parts if any(name.startswith(prefix) for name in p.files)]
 
-    def named_files(self, prefix: str) -> Iterator[tuple[str, Path, Json]]:
-        """Its files under `prefix`, with the parts' numbered: `corpus/part-00003.parquet`."""
+    def named_files(self, prefix: str) -> Iterator[tuple[str, str, Json]]:
+        """The name, path and description of each file under `prefix`.
+
+        The parts' names are numbered: `corpus/part-00003.parquet`.
+        """
         for name, file in self.files.items():
             if name.startswith(prefix):
-                yield name, self.folder / name, file
+                yield name, f"{self.folder}/{name}", file
         for number, part in enumerate(self.parts_with(prefix)):
             for name, path, file in part.named_files(prefix):
-                yield str(Path(name).with_stem(f"{path.stem}-{number:05d}")), path, file
+                stem, _, suffix = name.rpartition(".")
+                yield f"{stem}-{number:05d}.{suffix}", path, file
 
 
 @dataclass(frozen=True)
@@ -69,12 +72,34 @@ class Store:
     """A run's `store/` folder."""
 
     root: Path
-    scratch_name: str = "scratch"
+    lane: str = ""  # writers in different lanes do not wait for each other
 
     @property
     def scratch(self) -> Path:
-        """Unfinished work. Every worker can reach it, and each build starts by emptying it."""
-        return self.root / self.scratch_name
+        """Unfinished work. Every worker can reach it, and each writer starts by emptying it."""
+        return self.root / f"{self.lane}scratch"
+
+    @contextmanager
+    def writing(self, place: Path, wait: bool) -> Iterator[None]:
+        """Hold the lane, which the system frees with the process. Messages speak of `place`."""
+        with writing_to(place):
+            self.root.mkdir(parents=True, exist_ok=True)
+            with (self.root / f"{self.lane}lock").open("a") as lock:
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                except BlockingIOError:
+                    raise QuartzError(
+                        f"Another build is writing to {place}. "
+                        "Wait for it to end, or give another --out."
+                    ) from None
+                shutil.rmtree(self.scratch, ignore_errors=True)
+                self.scratch.mkdir(exist_ok=True)
+                try:
+                    yield
+                finally:
+                    shutil.rmtree(self.scratch, ignore_errors=True)
+                    with suppress(OSError):  # kept, so that `gc` needs no space on a full disk
+                        self.scratch.mkdir()
 
     def folder(self, spec: Spec) -> Path:
         return self.root / spec.address
@@ -92,21 +117,25 @@ class Store:
         return list(filter(None, map(self.open, self.addresses(name))))
 
     def discard(self, entry: Entry) -> None:
-        shutil.rmtree(entry.folder.rename(self.scratch / uuid.uuid4().hex))
+        self.delete(entry.address)
+
+    def delete(self, address: str) -> None:
+        """What is there goes whole, even if the process is killed."""
+        shutil.rmtree((self.root / address).rename(self.scratch / uuid.uuid4().hex))
 
     def open(self, address: str) -> Entry | None:
         folder = self.root / address
+        if not (manifest := read_manifest(folder)) or manifest.spec.address != address:
+            return None
         try:
-            manifest = read_json(folder / MANIFEST)
-            spec, files, facts = Spec(**manifest["spec"]), manifest["files"], manifest["facts"]
-            whole = all(intact(folder / name, file) for name, file in files.items())
-            addresses = manifest["parts"]
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            if not all(intact(f"{folder}/{name}", file) for name, file in manifest.files.items()):
+                return None
+        except (FileNotFoundError, KeyError, TypeError):
             return None
-        parts = tuple(filter(None, map(self.open, addresses)))
-        if not whole or len(parts) < len(addresses) or spec.address != address:
+        parts = tuple(filter(None, map(self.open, manifest.parts)))
+        if len(parts) < len(manifest.parts):
             return None
-        return Entry(folder, spec, files, facts, parts)
+        return Entry(folder, manifest.spec, manifest.files, manifest.facts, parts)
 
     def make(self, spec: Spec, write: Callable[[Path], Output]) -> Entry:
         """Let `write` fill an empty folder, then put that in place as the entry for `spec`."""
@@ -117,13 +146,7 @@ class Store:
             paths = filter(Path.is_file, sorted(unfinished.rglob("*")))
             names = {path.relative_to(unfinished).as_posix(): path for path in paths}
             files = {name: described.get(name) or describe(path) for name, path in names.items()}
-            manifest = {
-                "spec": spec.to_json(),
-                "files": files,
-                "facts": facts,
-                "parts": [part.address for part in parts],
-            }
-            write_json(unfinished / MANIFEST, sealed(manifest))
+            write_manifest(unfinished, spec, files, facts, [part.address for part in parts])
             folder = self.folder(spec)
             folder.parent.mkdir(parents=True, exist_ok=True)
             shutil.rmtree(folder, ignore_errors=True)  # a damaged forerunner

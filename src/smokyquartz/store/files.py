@@ -63,7 +63,7 @@ def write_json(path: Path, value: object) -> None:
 def write_whole(path: Path, text: str) -> None:
     """Make the file, and its folder. If that fails, what was there before is as it was."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_name(f".unfinished-{uuid.uuid4().hex}")
+    unfinished = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         with unfinished.open("x", encoding="utf-8", errors="replace") as file:
             print(text, end="", file=file, flush=True)

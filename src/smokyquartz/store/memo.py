@@ -1,12 +1,13 @@
-"""What was learnt by reading raw files, remembered for as long as each file is unchanged."""
+"""What was learnt by reading the user's files, remembered for as long as each file is unchanged."""
 
 import os
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from smokyquartz.store.files import Json, digest_file, read_json, write_json
+from smokyquartz.errors import QuartzError
+from smokyquartz.store.files import Json, digest_file, digest_json, read_json, write_json
 
 Value = TypeVar("Value")
 
@@ -17,6 +18,22 @@ def stamp(path: Path) -> str:
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
 
+class Reading(NamedTuple):
+    """A file as it was when its digest went into a key."""
+
+    stamp: str
+    digest: str
+
+
+def refuse_changed(readings: Mapping[Path, Reading]) -> None:
+    """What is made from these files now would be stored under the key of what they held before."""
+    for path, reading in readings.items():
+        if not path.exists() or stamp(path) != reading.stamp:
+            raise QuartzError(
+                f"{path} changed during the build. Once it is complete, run the command again."
+            )
+
+
 class Memo:
     """Only a cache: losing it costs one more read of the raw files and rebuilds nothing."""
 
@@ -24,8 +41,10 @@ class Memo:
         self._file = file
         self._known: Json = {}
         self._changed = False
-        with suppress(FileNotFoundError, NotADirectoryError, ValueError):
-            self._known = read_json(file) if file else {}
+        self._readings: dict[Path, Reading] = {}
+        if file:
+            with suppress(OSError, ValueError, TypeError, AttributeError):
+                self._known = {asked: (s, value) for asked, (s, value) in read_json(file).items()}
 
     def recall(self, question: str, stamp: str, answer: Callable[[], Value]) -> Value:
         """The JSON value that `answer` gave when `question` last had this `stamp`."""
@@ -37,24 +56,52 @@ class Memo:
         return value
 
     def digest(self, path: Path) -> str:
-        return self.recall(f"sha256 {path.absolute()}", stamp(path), lambda: digest_file(path))
+        now = stamp(path)
+        digest = self.recall(f"sha256 {path.absolute()}", now, lambda: digest_file(path))
+        self._readings.setdefault(path.absolute(), Reading(now, digest))
+        return digest
+
+    @contextmanager
+    def watching(self) -> Iterator[Mapping[Path, Reading]]:
+        """Gathers the files that are passed to `digest` in this block."""
+        self._readings = {}
+        yield self._readings
+        self._readings = {}
 
     def note_place(self, name: str, path: Path) -> None:
-        """Where the file is that keys know by this name or digest, so that it can be verified."""
-        if file := self._file:
-            self.recall(
-                f"place {name}",
-                f"{file} {path}",
-                lambda: [os.path.relpath(path, file.parent), str(path.absolute())],
-            )
+        """Where the raw file is that keys know by this name, so that it can be verified."""
+        if self._file:
+            self.recall(f"place {name}", f"{self._file} {path}", lambda: self._places(path))
 
     def place(self, name: str) -> Path | None:
+        _, places = self._known.get(f"place {name}", (None, None))
+        return self._find(places) if places else None
+
+    def note_files(self, address: str, readings: Mapping[Path, Reading]) -> None:
+        """Which other files of the user's an entry is made from: block lists, tasks, weights."""
+        if self._file and readings:
+            self.recall(
+                f"files {address}",
+                digest_json([str(self._file), *map(str, readings)]),
+                lambda: [[self._places(path), read.digest] for path, read in readings.items()],
+            )
+
+    def files(self, address: str) -> dict[Path, str]:
+        """With their digests."""
+        _, noted = self._known.get(f"files {address}", (None, []))
+        return {self._find(places): digest for places, digest in noted}
+
+    def _places(self, path: Path) -> list[str]:
+        return [os.path.relpath(path, self._folder), str(path.absolute())]
+
+    def _find(self, places: list[str]) -> Path:
         """Beside the run first, for a project that was copied whole; else where it was last."""
-        if not self._file or f"place {name}" not in self._known:
-            return None
-        _, places = self._known[f"place {name}"]
-        paths = [Path(os.path.normpath(self._file.parent / place)) for place in places]
+        paths = [Path(os.path.normpath(self._folder / place)) for place in places]
         return next(filter(Path.is_file, paths), paths[-1])
+
+    @property
+    def _folder(self) -> Path:
+        return self._file.parent if self._file else Path()
 
     def save(self) -> None:
         if self._file and self._changed:

@@ -1,7 +1,7 @@
 """Keep a run's public folder equal to stored files, without losing anything of the user's."""
 
+import os
 import time
-import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -12,38 +12,58 @@ from smokyquartz.store.files import Json, intact, link
 Published = Mapping[str, Json | None]
 
 
-def _present(run: Path, folder: str) -> list[str]:
-    """The files in a public folder. A public file, such as the report, stands for itself."""
-    inside = (path for path in (run / folder).rglob("*") if path.is_symlink() or path.is_file())
-    paths = [run / folder] if (run / folder).is_file() else inside
-    return [path.relative_to(run).as_posix() for path in paths]
+class PublicFolder:
+    """Such as `corpus`. A public file, such as the report, is a folder that holds only itself."""
 
+    def __init__(self, run: Path, name: str, published: Published) -> None:
+        self._run, self._name, self._published = run, name, published
+        self._path, self._replaced = run / name, run / "store" / f"replaced-{name}"
+        # A build was killed between the two renames of `swap`, and the user's files are in there.
+        if self._replaced.exists() and not self._path.exists():
+            self._replaced.rename(self._path)
 
-def up_to_date(run: Path, folder: str, published: Published, wanted: Mapping[str, Json]) -> bool:
-    ours = {name: published[name] for name in _present(run, folder) if name in published}
-    return ours.keys() == wanted.keys() and all(
-        file and file["sha256"] == wanted[name]["sha256"] and intact(run / name, file)
-        for name, file in ours.items()
-    )
+    def _present(self) -> list[str]:
+        if self._path.is_file():
+            return [self._name]
+        names = []
+        for parent, folders, files in os.walk(self._path):
+            links = [name for name in folders if Path(parent, name).is_symlink()]
+            names += [f"{Path(parent).relative_to(self._run)}/{name}" for name in files + links]
+        return names
 
+    def shows(self, wanted: Mapping[str, Json]) -> bool:
+        ours = {name: self._published[name] for name in self._present() if name in self._published}
+        return ours.keys() == wanted.keys() and all(
+            file and file["sha256"] == wanted[name]["sha256"] and self._intact(name, file)
+            for name, file in ours.items()
+        )
 
-def replace_folder(
-    run: Path, folder: str, published: Published, wanted: Mapping[str, Path], scratch: Path
-) -> None:
-    """Swap in hard links to `wanted`. The user's own files move over, and edited ones aside."""
-    staging = scratch / uuid.uuid4().hex
-    aside = run / "edited" / time.strftime("%Y-%m-%d-%H%M%S")
-    staging.mkdir()
-    for name, stored in wanted.items():
-        link(stored, staging / name)
-    for name in _present(run, folder):
-        file = published.get(name)
-        if name not in published and name not in wanted:
-            link(run / name, staging / name)
-        elif name not in published or (file and not intact(run / name, file)):
-            link(run / name, aside / name)
-            progress.say(f"{name} was changed outside a build. That version is now in {aside}.")
-    if (run / folder).exists():
-        (run / folder).rename(staging / "replaced")
-    if (staging / folder).exists():
-        (staging / folder).rename(run / folder)
+    def _intact(self, name: str, file: Json) -> bool:
+        try:
+            return intact(f"{self._run}/{name}", file)
+        except FileNotFoundError:  # a link to nothing
+            return False
+
+    def gather(self, wanted: Mapping[str, Path], staging: Path) -> None:
+        """Make hard links to `wanted` and to the user's own files. Edited ones are set aside."""
+        aside = self._run / "edited" / time.strftime("%Y-%m-%d-%H%M%S")
+        for name, stored in wanted.items():
+            link(stored, staging / name)
+        for name in self._present():
+            is_ours, file = name in self._published, self._published.get(name)
+            if not is_ours and name not in wanted:
+                link(self._run / name, staging / name)
+            elif not is_ours or (file and not self._intact(name, file)):
+                link(self._run / name, aside / name)
+                progress.say(f"{name} was changed outside a build. That version is now in {aside}.")
+
+    def swap(self, staging: Path) -> None:
+        """A reader finds the old files, none or the new ones, and never some of each."""
+        if self._replaced.exists():  # left by a kill after both renames
+            self._replaced.rename(staging / "older")
+        if self._path.exists():
+            self._path.rename(self._replaced)
+        if (staging / self._name).exists():
+            (staging / self._name).rename(self._path)
+        if self._replaced.exists():
+            self._replaced.rename(staging / "old")

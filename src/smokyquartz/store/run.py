@@ -1,28 +1,23 @@
 """A run's folder: its lock, its record of finished stages, and its public files."""
 
-import errno
-import fcntl
-import shutil
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TextIO
 
 from smokyquartz.errors import QuartzError
 from smokyquartz.store.entries import Entry, Store
-from smokyquartz.store.files import Json, read_json, write_json
+from smokyquartz.store.files import Json, write_json
 from smokyquartz.store.memo import Memo
-from smokyquartz.store.public import replace_folder, up_to_date
+from smokyquartz.store.public import PublicFolder
+from smokyquartz.store.record import RECORD, read_record
+from smokyquartz.store.record import is_run as is_run
 from smokyquartz.store.spec import Spec
 
-FORMAT = 1
 PUBLIC_FOLDERS = ("corpus", "removed", "audit", "quality", "tokenizer", "models", "evaluation")
-_RECORD = "run.json"
 _STAMP = "recorded"  # touched by builds alone, while other commands write to the record too
-
-
-def is_run(folder: Path) -> bool:
-    return (folder / _RECORD).is_file() and (folder / "store").is_dir()
 
 
 class Run:
@@ -31,26 +26,11 @@ class Run:
     def __init__(self, folder: Path) -> None:
         self.folder = folder.absolute()
         self.store = Store(self.folder / "store")
-        self._record = self._read_record()
-        self.memo = Memo(self.store.root / "memo.json")
+        self._record = read_record(self.folder)
 
-    def _read_record(self) -> Json:
-        if not is_run(self.folder):
-            return {"format": FORMAT, "stages": {}, "current": [], "published": {}, "trainings": []}
-        try:
-            record = read_json(self.folder / _RECORD)
-            is_newer = record["format"] > FORMAT
-        except (ValueError, KeyError, TypeError) as error:
-            raise QuartzError(
-                f"{self.folder / _RECORD} is damaged ({error}). Delete it, move the public "
-                "folders away and build again: what is finished in store/ is reused."
-            ) from error
-        if is_newer:
-            raise QuartzError(
-                f"{self.folder} is a run of format {record['format']}, and this release reads "
-                f"up to format {FORMAT}. Upgrade Smoky Quartz to open it."
-            )
-        return record
+    @cached_property
+    def memo(self) -> Memo:
+        return Memo(self.store.root / "memo.json")
 
     def last_spec(self, stage: str) -> Spec | None:
         """What the stage's present output was made from."""
@@ -93,48 +73,27 @@ class Run:
     def locked(self) -> Iterator[None]:
         """Be the run's only writer. The system drops the lock with the process, however it ends."""
         self._refuse_foreign_folder()
-        self.store.root.mkdir(parents=True, exist_ok=True)
-        with (self.store.root / "lock").open("w") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise QuartzError(
-                    f"Another build is writing to {self.folder}. "
-                    "Wait for it to end, or give another --out."
-                ) from None
-            try:
-                shutil.rmtree(self.store.scratch, ignore_errors=True)
-                self.store.scratch.mkdir(exist_ok=True)
-                self._record = self._read_record()
-                self.take_note()
-                yield
-            except OSError as error:
-                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                    raise
-                raise QuartzError(
-                    f"The disk that holds {self.folder} is full. Finished work is kept: "
-                    "free some space and run the command again."
-                ) from error
-            finally:
-                shutil.rmtree(self.store.scratch, ignore_errors=True)
+        with self.store.writing(self.folder, wait=False):
+            self._record = read_record(self.folder)
+            self.take_note()
+            for left_by_a_kill in self.folder.glob(f".{RECORD}.{'?' * 32}"):
+                left_by_a_kill.unlink()
+            yield
 
     @contextmanager
     def beside_builds(self) -> Iterator[Store]:
         """The store, for adding entries that no build depends on. Such writers take turns."""
-        store = Store(self.store.root, "side-scratch")
-        with (store.root / "side-lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            store.scratch.mkdir(exist_ok=True)
-            try:
-                yield store
-            finally:
-                shutil.rmtree(store.scratch, ignore_errors=True)
+        store = Store(self.store.root, "side-")
+        with store.writing(self.folder, wait=True):
+            yield store
 
     def _refuse_foreign_folder(self) -> None:
+        if self.folder.is_file():
+            raise QuartzError(f"{self.folder} is a file. Give --out a folder.")
         if is_run(self.folder):
             return
         is_our_store = (self.store.root / "lock").exists()
-        for name in (*PUBLIC_FOLDERS, _RECORD, *([] if is_our_store else ["store"])):
+        for name in (*PUBLIC_FOLDERS, RECORD, *([] if is_our_store else ["store"])):
             path = self.folder / name
             if path.is_file() or any(path.glob("*")):
                 raise QuartzError(
@@ -146,13 +105,13 @@ class Run:
         """Add JSON values to the run's record."""
         record = self._record | changes
         if record != self._record or not is_run(self.folder):
-            write_json(self.folder / _RECORD, record)
+            write_json(self.folder / RECORD, record)
             self._record = record
 
-    def record(self, entries: Iterable[Entry]) -> None:
+    def record(self, entries: Iterable[Entry], **notes: object) -> None:
         """Make these the run's outputs. Other stages are out of date, but their specs stay."""
         specs = {entry.spec.name: entry.spec.to_json() for entry in entries}
-        self.take_note(stages=self._record["stages"] | specs, current=list(specs))
+        self.take_note(stages=self._record["stages"] | specs, current=list(specs), **notes)
         (self.store.root / _STAMP).touch()
 
     @property
@@ -174,11 +133,13 @@ class Run:
         prefix = folder if Path(folder).suffix else f"{folder}/"
         files = [file for entry in entries for file in entry.named_files(prefix)]
         before, wanted = self._record["published"], {name: file for name, _, file in files}
-        if up_to_date(self.folder, folder, before, wanted):
+        public = PublicFolder(self.folder, folder, before)
+        if public.shows(wanted):
             return
+        (staging := self.store.scratch / uuid.uuid4().hex).mkdir()
+        public.gather({name: Path(path) for name, path, _ in files}, staging)
         # Should the build be killed during the swap, the files of both sides are known as ours.
         self.take_note(published=before | dict.fromkeys(wanted))
-        paths = {name: path for name, path, _ in files}
-        replace_folder(self.folder, folder, before, paths, self.store.scratch)
+        public.swap(staging)
         others = {name: file for name, file in before.items() if not name.startswith(prefix)}
         self.take_note(published=others | wanted)

@@ -1,13 +1,14 @@
 """What a stage hands to the pipeline, and how it gets its shards made."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Generic, TypeVar
 
 from smokyquartz.store.entries import Entry, Output, Store
 from smokyquartz.store.files import Json
+from smokyquartz.store.memo import Memo, Reading, refuse_changed
 from smokyquartz.store.spec import Spec
 from smokyquartz.workers import Workers
 
@@ -29,11 +30,13 @@ class Workshop:
 
     store: Store
     workers: Workers
+    readings: Mapping[Path, Reading] = field(default_factory=dict)  # of files in the stage's key
 
     def make_parts(
         self, function: Callable[[Task, Path], Json], jobs: Sequence[Job[Task]], label: str
     ) -> list[Entry]:
         """Each job's entry, made by `function(task, empty_folder) -> facts` if it is missing."""
+        refuse_changed(self.readings)  # the tasks were made from them
         unique = {job.spec.key: job for job in jobs}
         found = {key: entry for key, job in unique.items() if (entry := self.store.find(job.spec))}
         missing = [job for key, job in unique.items() if key not in found]
@@ -53,3 +56,17 @@ class Stage:
 
     spec: Spec
     run: Callable[[Workshop, Path], Output]  # fills the empty folder, or returns parts, or both
+
+
+def watched(prepare: Callable[[], Stage], memo: Memo) -> Stage:
+    """The stage, which stores nothing if a file whose digest is in its key has since changed."""
+    with memo.watching() as readings:
+        stage = prepare()
+    memo.note_files(stage.spec.address, readings)
+
+    def run(workshop: Workshop, folder: Path) -> Output:
+        output = stage.run(replace(workshop, readings=readings), folder)
+        refuse_changed(readings)
+        return output
+
+    return Stage(stage.spec, run)

@@ -8,15 +8,22 @@ from concurrent.futures import BrokenExecutor, Future
 from contextlib import contextmanager
 from typing import Any
 
-import loky
-
 from smokyquartz.errors import QuartzError
 
 ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"], "1")
 
 
+def core_count() -> int:
+    """Those that this process may use, within a container's limit."""
+    import loky
+
+    return int(loky.cpu_count())
+
+
 class Processes:
     def __init__(self, count: int) -> None:
+        import loky  # slow to import, and most commands start no process
+
         self.most_tasks = 2 * count  # so that none waits to be handed its next
         # Unlike multiprocessing, loky does not run the user's script again in each worker.
         self._pool = loky.ProcessPoolExecutor(

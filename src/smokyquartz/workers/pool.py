@@ -4,18 +4,16 @@ import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextvars import ContextVar
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from time import monotonic
 from typing import Any, Self, TypeVar
 
-import loky
-
 from smokyquartz import progress
 from smokyquartz.errors import QuartzError
 from smokyquartz.workers.cluster import Cluster
-from smokyquartz.workers.local import Processes
+from smokyquartz.workers.local import Processes, core_count
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -44,10 +42,13 @@ class Workers:
     ) -> None:
         if count is not None and count < 1:
             raise QuartzError(f"--workers is {count}. Give 1 or more, or leave it out.")
-        self.count: int = count or loky.cpu_count()
         self._scratch, self._limit, self._address = scratch, count, cluster
         self._least_bytes = least_bytes
         self._backend: Processes | Cluster | None = None
+
+    @cached_property
+    def count(self) -> int:
+        return self._limit or core_count()
 
     def __enter__(self) -> Self:
         return self
@@ -72,7 +73,7 @@ class Workers:
 
         A task whose machine is lost is run again, so its files must appear whole, by rename.
         """
-        small = self.count == 1 or len(tasks) < 2 or sum(sizes) < self._least_bytes
+        small = len(tasks) < 2 or sum(sizes) < self._least_bytes or self.count == 1
         in_caller = not tasks or (small and not self._address)
         calls = [partial(function, task) for task in tasks]
         with progress.track(label, sum(sizes)) as bar:

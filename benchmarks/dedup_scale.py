@@ -29,15 +29,15 @@ CAP_BYTES = 4 * 10**9
 WORDS, FILE_DOCUMENTS = 60, 250_000
 
 
-def generate(folder: Path, shape: str, count: int) -> None:
+def generate(folder: Path, shape: str, count: int, in_file: int = FILE_DOCUMENTS) -> None:
     """Texts of 60 words of four letters. A near copy has one word changed."""
     draw = np.random.default_rng(1)
     vocabulary = draw.integers(ord("a"), ord("z") + 1, (2**15, 5), np.uint8)
     vocabulary[:, -1] = ord(" ")
     order = draw.permutation(count).astype(np.uint64)
     folder.mkdir(parents=True)
-    for start in range(0, count, FILE_DOCUMENTS):
-        numbers = order[start : start + FILE_DOCUMENTS]
+    for start in range(0, count, in_file):
+        numbers = order[start : start + in_file]
         originals = numbers // 2 if shape == "pairs" else numbers * 0
         mixed = originals[:, None] * WORDS + np.arange(WORDS, dtype=np.uint64)
         for _ in range(2):

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 from dedup.corpora import HAN, UNIT, Built, changed, jaccard, prose, tangle, with_new_end
 
-from smokyquartz.dedup import segments
+from smokyquartz.dedup import exchange, segments
 from smokyquartz.dedup.minhash import signatures
 
 URL = "https://example.com/a/page"
@@ -70,6 +70,14 @@ def test_the_verdicts_are_those_of_the_definition(tmp_path, seed, untouched, ver
     assert {rule for rule, _ in built.verdicts.values()} == {"same_url", "exact_copy", "near_copy"}
     assert len(built.kept) + len(built.removed) == len(records)
     assert all(row["duplicate_of"] in built.kept for row in built.removed.values())
+
+
+def test_rounds_of_relays_change_no_byte(tmp_path, monkeypatch):
+    records = tangle(6, 360)
+    sources = {name: records[number::9] for number, name in enumerate("abcdefghi")}
+    direct = Built(tmp_path / "direct", sources)
+    monkeypatch.setattr(exchange, "MOST_PIECES", 2)
+    assert Built(tmp_path / "relayed", sources, dedup={"memory_gb": 3e-5}).files() == direct.files()
 
 
 def test_a_shard_of_several_segments_gives_the_same_files(tmp_path, monkeypatch):

@@ -50,13 +50,11 @@ class Block:
             matrices.append(np.frombuffer(data, np.uint8).reshape(segment.documents, -1)[own])
         return np.concatenate(matrices)
 
-    def ids(self, rows: Offsets) -> pa.Array:
-        return joined(
-            read_table(s.hash_file)["id"].chunk(0).take(own) for s, own in self._cut(rows)
-        )
+    def ids(self) -> pa.Array:
+        return _joined(read_table(segment.hash_file)["id"].chunk(0) for segment in self.segments)
 
     def texts(self, rows: Offsets) -> pa.Array:
-        return joined(texts for segment, own in self._cut(rows) for texts in segment.texts(own))
+        return _joined(texts for segment, own in self._cut(rows) for texts in segment.texts(own))
 
     def _cut(self, rows: Offsets) -> Iterator[tuple[Segment, Offsets]]:
         return ((self.segments[number], own) for number, own in cut(rows, self._starts))
@@ -88,5 +86,5 @@ class Block:
             yield segment.file_name, pa.table({"row": rows[own] - self._starts[number]} | taken)
 
 
-def joined(strings: Iterable[pa.Array]) -> pa.Array:
+def _joined(strings: Iterable[pa.Array]) -> pa.Array:
     return pa.concat_arrays([pa.array([], pa.string()), *strings])

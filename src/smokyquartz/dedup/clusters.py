@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from smokyquartz.dedup.copies import rows_left
 from smokyquartz.dedup.desk import Desk
-from smokyquartz.dedup.grouping import Grouping, Records, group
+from smokyquartz.dedup.exchange import Mail
+from smokyquartz.dedup.grouping import Records, group
 from smokyquartz.dedup.minhash import bucket_keys
 from smokyquartz.text.kernel import Offsets, inline, kernel
 from smokyquartz.workers import Workers
@@ -17,11 +18,12 @@ _LABEL = "buckets"
 
 
 def find_clusters(
-    desk: Desk, workers: Workers, before: Sequence[Grouping], bands: int, untouched: int
+    desk: Desk, workers: Workers, before: Sequence[Mail], bands: int, untouched: int
 ) -> float:
     """Leave on the desk what `members` and `bucket_firsts` read. Gives about their text's size."""
     buckets = group(desk, workers, _LABEL, partial(_bucket_records, before, bands), (bands, 2))
     desk.map_blocks(workers, partial(_post_firsts, buckets, bands), _LABEL)
+    buckets.discard(desk)
     return desk.map_partitions(workers, partial(_post_clusters, untouched), "clusters", 1)[0]
 
 
@@ -41,7 +43,7 @@ def bucket_firsts(desk: Desk, number: int, rows: Offsets) -> NDArray[np.int64]:
     return matrix
 
 
-def _bucket_records(before: Sequence[Grouping], bands: int, desk: Desk, number: int) -> Records:
+def _bucket_records(before: Sequence[Mail], bands: int, desk: Desk, number: int) -> Records:
     """A document's record for one band has the number `document * bands + band`."""
     rows = rows_left(desk, number, before)
     records = np.empty((len(rows), bands, 2), np.int64)
@@ -50,10 +52,10 @@ def _bucket_records(before: Sequence[Grouping], bands: int, desk: Desk, number: 
     return records.reshape(-1, 2)
 
 
-def _post_firsts(buckets: Grouping, bands: int, desk: Desk, number: int) -> None:
+def _post_firsts(buckets: Mail, bands: int, desk: Desk, number: int) -> None:
     documents = np.arange(desk.starts[number], desk.starts[number + 1])
     firsts = np.repeat(documents, bands)
-    later, first = buckets.pairs(desk, number)
+    later, first = buckets.read_all(desk, number)
     firsts[later - documents[0] * bands] = first // bands
     matrix = firsts.reshape(-1, bands)
     linked = matrix.min(axis=1) < documents

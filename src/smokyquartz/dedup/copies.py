@@ -6,26 +6,27 @@ from functools import partial
 import numpy as np
 
 from smokyquartz.dedup.desk import Desk
-from smokyquartz.dedup.grouping import FirstSeen, Grouping, Records, Share, group
+from smokyquartz.dedup.exchange import Mail
+from smokyquartz.dedup.grouping import FirstSeen, Records, Share, group
 from smokyquartz.text.kernel import Offsets
 from smokyquartz.workers import Workers
 
 _NOBODY = 2**62  # later than any document
 
 
-def match_urls(desk: Desk, workers: Workers, untouched: int) -> Grouping:
+def match_urls(desk: Desk, workers: Workers, untouched: int) -> Mail:
     """The first `untouched` documents stay whatever their URL, so they go on to the next steps."""
     return group(desk, workers, "URLs", _url_records, (1, 4), partial(_first_pages, untouched))
 
 
-def match_texts(desk: Desk, workers: Workers, before: Sequence[Grouping]) -> Grouping:
+def match_texts(desk: Desk, workers: Workers, before: Sequence[Mail]) -> Mail:
     return group(desk, workers, "exact copies", partial(_text_records, before), (1, 5))
 
 
-def rows_left(desk: Desk, number: int, steps: Sequence[Grouping]) -> Offsets:
+def rows_left(desk: Desk, number: int, steps: Sequence[Mail]) -> Offsets:
     """The rows of a block that these steps, and the run that it is from, have not removed."""
     block = desk.blocks[number]
-    removed = [step.pairs(desk, number)[0] - desk.starts[number] for step in steps]
+    removed = [step.read_all(desk, number)[0] - desk.starts[number] for step in steps]
     return block.kept_rows(*removed)
 
 
@@ -48,6 +49,6 @@ def _first_pages(untouched: int, share: Share, width: int) -> Iterator[tuple[Rec
         yield records, np.where(records[:, -1] < untouched, _NOBODY, firsts)
 
 
-def _text_records(before: Sequence[Grouping], desk: Desk, number: int) -> Records:
+def _text_records(before: Sequence[Mail], desk: Desk, number: int) -> Records:
     rows = rows_left(desk, number, before)
     return np.column_stack([desk.blocks[number].hashes("sha256", rows), desk.starts[number] + rows])

@@ -3,6 +3,7 @@
 Documents are numbered through the blocks in order, and of two copies the lower number survives.
 """
 
+import os
 import pickle
 import tempfile
 import uuid
@@ -26,8 +27,8 @@ Result = TypeVar("Result")
 
 # A task's tables take up to three times its share, and Python and Arrow need room too.
 _SHARES_IN_MEMORY = 6
-# Shares smaller than memory allows are faster and keep more workers busy, but every block sends
-# a piece to every partition, so there must not be many more of either than memory calls for.
+# Shares smaller than memory allows are faster and keep more workers busy, but more of them
+# exchange more pieces, so there must not be many more than memory calls for.
 _QUICK_SHARE_BYTES, _QUICK_SHARES = 16 * 2**20, 64
 _MOST_SHARE_BYTES = 2**30  # an Arrow array of strings holds twice as much
 _BYTES_PER_DOCUMENT = 500  # of hashes and bucket keys
@@ -53,6 +54,15 @@ class Desk:
     def sources(self) -> list[str]:
         return list(dict.fromkeys(block.source for block in self.blocks))
 
+    @property
+    def share(self) -> float:
+        """The most bytes that one task should hold."""
+        return _most_share(self.memory)
+
+    def homes(self, documents: Offsets) -> Offsets:
+        """The number of each one's block."""
+        return np.searchsorted(self.starts, documents, "right") - 1
+
     def rows_among(self, number: int, documents: Offsets) -> Offsets:
         """The rows of one block that are among these documents, which ascend."""
         start, stop = np.searchsorted(documents, self.starts[number : number + 2])
@@ -72,7 +82,7 @@ class Desk:
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         """An array in memory or, if that is too large, in a file that the system pages."""
         size = prod(shape) * np.dtype(dtype).itemsize
-        if size <= self.memory / _SHARES_IN_MEMORY:
+        if size <= self.share:
             return np.zeros(shape, dtype)
         with tempfile.TemporaryFile(dir=self.folder) as file:
             # A full disk is an error here. In a hole of a mapped file it would be a SIGBUS.
@@ -108,25 +118,36 @@ class Desk:
         unfinished.replace(path)
 
     def post(self, topic: str, sender: int, pieces: Iterable[object]) -> None:
-        """Leave one piece for each reader, all in one file that ends with their places."""
+        """Leave them all in one file, which ends with their places, backwards, and their count."""
         places = []
         with self.replacing(self.folder / topic / str(sender)) as path, path.open("wb") as file:
             for piece in pieces:
                 places.append(file.tell())
                 pickle.dump(piece, file, protocol=5)
-            file.write(np.array(places[::-1], "<i8").tobytes())
+            file.write(np.array([*places[::-1], len(places)], "<i8").tobytes())
 
-    def fetch(self, topic: str, sender: int, reader: int = 0) -> Any:
-        with (self.folder / topic / str(sender)).open("rb") as file:
-            file.seek(-8 * (reader + 1), 2)
-            file.seek(int.from_bytes(file.read(8), "little"))
-            return pickle.load(file)
+    def fetch(self, topic: str, sender: int, piece: int = 0) -> Any:
+        return next(self.fetch_every(topic, sender, piece, 1))
+
+    def fetch_every(self, topic: str, sender: int, first: int, step: int) -> Iterator[Any]:
+        with self.folder.joinpath(topic, str(sender)).open("rb") as file:
+
+            def from_end(words: int) -> int:
+                file.seek(-8 * words, os.SEEK_END)
+                return int.from_bytes(file.read(8), "little")
+
+            for piece in range(first, from_end(1), step):
+                file.seek(from_end(piece + 2))
+                yield pickle.load(file)
+
+
+def _most_share(memory: float) -> float:
+    return min(memory / _SHARES_IN_MEMORY, _MOST_SHARE_BYTES)
 
 
 def _share_bytes(size: float, memory: float) -> float:
     """How much of this many bytes one task should take."""
-    quick = max(size / _QUICK_SHARES, _QUICK_SHARE_BYTES)
-    return min(quick, memory / _SHARES_IN_MEMORY, _MOST_SHARE_BYTES)
+    return min(max(size / _QUICK_SHARES, _QUICK_SHARE_BYTES), _most_share(memory))
 
 
 def as_blocks(segments: Sequence[Segment], memory: float) -> list[Block]:
@@ -152,10 +173,3 @@ def open_desk(scratch: Path, blocks: Sequence[Block], memory: float) -> Iterator
 @lru_cache(maxsize=1)
 def _load(folder: Path) -> Desk:
     return Desk(folder, *pickle.loads((folder / "desk").read_bytes()))
-
-
-def spread(keys: NDArray[np.int64], partitions: int) -> list[Offsets]:
-    """For each partition, the places of its keys, in order."""
-    homes = ((keys >> 32) % partitions).astype(np.min_scalar_type(partitions))
-    order = np.argsort(homes, kind="stable")  # a radix sort, for so small a type
-    return np.split(order, np.cumsum(np.bincount(homes, minlength=partitions))[:-1])

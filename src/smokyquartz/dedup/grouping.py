@@ -1,24 +1,24 @@
 """Among more records than memory holds, find for each the first that has the same key.
 
-A record is a row of words: its key, then its own number. Each block posts its records by the hash
-of their keys. Each partition then reads its share block by block, so in order, and posts back.
+A record is a row of words: its key, then its own number. Each block sends its records by the hash
+of their keys. Each partition reads its share, which comes in order, and answers to their blocks.
 It holds one record for each distinct key, so a key that is very common costs it no memory.
 """
 
-import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from math import prod
 
 import numpy as np
 from numpy.typing import NDArray
 
-from smokyquartz.dedup.desk import Desk, spread
+from smokyquartz.dedup.desk import Desk
+from smokyquartz.dedup.exchange import Mail, Parcel, exchange
 from smokyquartz.text.kernel import Offsets, kernel
 from smokyquartz.workers import Workers
 
 Records = NDArray[np.int64]
-Pairs = NDArray[np.int64]  # two rows: numbers, and below each the first with its key
 
 
 class FirstSeen:
@@ -37,13 +37,20 @@ class Share:
     """The records of one partition."""
 
     desk: Desk
-    topic: str
+    mail: Mail
     partition: int
-    most_keys: int
+
+    @property
+    def most_keys(self) -> int:
+        """Hashes spread distinct keys evenly: none is ten standard deviations above the mean."""
+        mean = self.mail.rows / self.mail.readers
+        return int(mean + 10 * mean**0.5) + 100
 
     def __iter__(self) -> Iterator[Records]:
-        for block in range(len(self.desk.blocks)):
-            yield self.desk.fetch(self.topic, block, self.partition)
+        return (records for (records,) in self.mail.read(self.desk, self.partition))
+
+
+Finder = Callable[[Share, int], Iterator[tuple[Records, Offsets]]]
 
 
 def firsts_of(share: Share, width: int) -> Iterator[tuple[Records, Offsets]]:
@@ -51,58 +58,45 @@ def firsts_of(share: Share, width: int) -> Iterator[tuple[Records, Offsets]]:
     return ((records, table.enter(records)) for records in share)
 
 
-@dataclass(frozen=True)
-class Grouping:
-    topic: str
-    partitions: int
-
-    def pairs(self, desk: Desk, block: int) -> Pairs:
-        """Those of a block's records that are not the first with their key."""
-        pieces = [desk.fetch(f"{self.topic} found", p, block) for p in range(self.partitions)]
-        return np.concatenate(pieces, axis=1)
-
-
 def group(
     desk: Desk,
     workers: Workers,
-    topic: str,
+    label: str,
     records: Callable[[Desk, int], Records],
     shape: tuple[int, int],
-    find: Callable[[Share, int], Iterator[tuple[Records, Offsets]]] = firsts_of,
-) -> Grouping:
-    """Group the `records` of all blocks, of which a document has at most an array of `shape`."""
-    each, width = shape
-    partitions = desk.partitions(int(desk.starts[-1]) * each * width * 8)
-    count = sum(desk.map_blocks(workers, partial(_post, topic, records, partitions), topic))
-    # Hashes spread distinct keys evenly: no partition is ten standard deviations above the mean.
-    most_keys = int(count / partitions + 10 * (count / partitions) ** 0.5) + 100
-    desk.map_partitions(workers, partial(_answer, topic, find, most_keys, width), topic, partitions)
-    shutil.rmtree(desk.folder / topic, ignore_errors=True)
-    return Grouping(topic, partitions)
+    find: Finder = firsts_of,
+) -> Mail:
+    """Group the `records` of all blocks, of which a document has at most an array of `shape`.
+
+    Each block gets the numbers of those that are not the first with their key, and of the firsts.
+    """
+    blocks, partitions = len(desk.blocks), desk.partitions(int(desk.starts[-1]) * prod(shape) * 8)
+    sent = exchange(desk, workers, label, partial(_send, records, partitions), blocks, partitions)
+    found = exchange(desk, workers, label, partial(_answer, sent, find, shape), partitions, blocks)
+    sent.discard(desk)
+    return found
 
 
-def _post(
-    topic: str, make: Callable[[Desk, int], Records], partitions: int, desk: Desk, block: int
-) -> int:
+def partition_of(keys: Offsets, partitions: int) -> Offsets:
+    """By the bits of a hash that `FirstSeen` does not go by."""
+    return (keys >> 32 & 2**31 - 1) * partitions >> 31
+
+
+def _send(
+    make: Callable[[Desk, int], Records], partitions: int, desk: Desk, block: int
+) -> Iterator[Parcel]:
     records = make(desk, block)
-    desk.post(topic, block, (records.take(rows, 0) for rows in spread(records[:, 0], partitions)))
-    return len(records)
+    yield partition_of(records[:, 0], partitions), records
 
 
 def _answer(
-    topic: str,
-    find: Callable[[Share, int], Iterator[tuple[Records, Offsets]]],
-    most_keys: int,
-    width: int,
-    desk: Desk,
-    partition: int,
-) -> None:
-    def pairs(records: Records, firsts: Offsets) -> Pairs:
+    sent: Mail, find: Finder, shape: tuple[int, int], desk: Desk, partition: int
+) -> Iterator[Parcel]:
+    each, width = shape
+    for records, firsts in find(Share(desk, sent, partition), width):
         later = np.flatnonzero(firsts < records[:, -1])
-        return np.stack([records[later, -1], firsts[later]])
-
-    found = find(Share(desk, topic, partition, most_keys), width)
-    desk.post(f"{topic} found", partition, (pairs(*piece) for piece in found))
+        numbers = records[later, -1]
+        yield desk.homes(numbers // each), numbers, firsts[later]
 
 
 @kernel

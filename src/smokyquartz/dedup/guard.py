@@ -104,7 +104,7 @@ def _post_sets(desk: Desk, number: int) -> None:
 def _measure(least: float, desk: Desk, number: int) -> Found:
     suspects, held = desk.fetch("suspects", number)
     posted = desk.fetch("originals", 0)
-    homes = np.searchsorted(desk.starts, held, "right") - 1
+    homes = desk.homes(held)
     places = np.searchsorted(posted, held) - np.searchsorted(posted, desk.starts[homes])
     sets = [desk.fetch("sets", home, place) for home, place in zip(homes, places, strict=True)]
     held_sets = Lists(np.concatenate(sets), np.cumsum([0, *map(len, sets)]))

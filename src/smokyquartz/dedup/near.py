@@ -1,16 +1,16 @@
 """The third step: in each cluster, remove the documents that are close to an earlier survivor."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from smokyquartz.dedup.clusters import bucket_firsts, members
-from smokyquartz.dedup.desk import Desk, spread
+from smokyquartz.dedup.desk import Desk
+from smokyquartz.dedup.exchange import Mail, Parcel, exchange
+from smokyquartz.dedup.grouping import partition_of
 from smokyquartz.dedup.shingles import (
     Lists,
     as_sets,
@@ -33,20 +33,6 @@ _LABEL = "near copies"
 _SCATTER = 0x5851F42D4C957F2D  # makes hashes of numbers that count up
 
 
-class Close(NamedTuple):
-    """Documents to remove, each with its survivor and its similarity to that."""
-
-    documents: Offsets
-    survivors: Offsets
-    similarities: NDArray[np.float64]
-
-
-class _Candidates(NamedTuple):
-    documents: Offsets
-    firsts: NDArray[np.int64]
-    texts: pa.Array
-
-
 class _Shelf(NamedTuple):
     """A partition's survivors so far. Here its documents are numbered from 0."""
 
@@ -56,38 +42,31 @@ class _Shelf(NamedTuple):
     compared: NDArray[np.int32]  # the last document that each was compared with
 
 
-@dataclass(frozen=True)
-class Judgement:
-    partitions: int
+def judge_clusters(desk: Desk, workers: Workers, size: float, least: float, untouched: int) -> Mail:
+    """Bring each cluster's texts together, and measure how alike they really are.
 
-    def close(self, desk: Desk, number: int) -> Close:
-        pieces = [desk.fetch("close", p, number) for p in range(self.partitions)]
-        return Close(*map(np.concatenate, zip(*pieces, strict=True)))
-
-
-def judge_clusters(
-    desk: Desk, workers: Workers, size: float, least: float, untouched: int
-) -> Judgement:
-    """Bring each cluster's texts together, and measure how alike they really are."""
+    Each block gets its documents to remove, their survivors, and their similarities to those.
+    """
     partitions = desk.partitions(2 * size)  # about what the survivors' sets of shingles take
-    desk.map_blocks(workers, partial(_post_candidates, partitions), _LABEL)
-    desk.map_partitions(workers, partial(_judge_partition, least, untouched), _LABEL, partitions)
-    return Judgement(partitions)
+    blocks = len(desk.blocks)
+    sent = exchange(desk, workers, _LABEL, partial(_candidates, partitions), blocks, partitions)
+    judge = partial(_judge_partition, sent, least, untouched)
+    close = exchange(desk, workers, _LABEL, judge, partitions, blocks)
+    sent.discard(desk)
+    return close
 
 
-def _post_candidates(partitions: int, desk: Desk, number: int) -> None:
+def _candidates(partitions: int, desk: Desk, number: int) -> Iterator[Parcel]:
     rows, roots = members(desk, number)
-    documents, firsts = desk.starts[number] + rows, bucket_firsts(desk, number, rows)
-    texts = desk.blocks[number].texts(rows)
-    shares = spread(roots * _SCATTER, partitions)
-    desk.post(_LABEL, number, (_Candidates(documents[s], firsts[s], texts.take(s)) for s in shares))
+    firsts, texts = bucket_firsts(desk, number, rows), desk.blocks[number].texts(rows)
+    yield partition_of(roots * _SCATTER, partitions), desk.starts[number] + rows, firsts, texts
 
 
-def _judge_partition(least: float, untouched: int, desk: Desk, partition: int) -> None:
-    def pieces() -> Iterator[_Candidates]:
-        return (desk.fetch(_LABEL, block, partition) for block in range(len(desk.blocks)))
-
-    numbers, bands = zip(*((p.documents, p.firsts.shape[1]) for p in pieces()), strict=True)
+def _judge_partition(
+    sent: Mail, least: float, untouched: int, desk: Desk, partition: int
+) -> Iterator[Parcel]:
+    parcels = sent.read(desk, partition)
+    numbers, bands = zip(*((own, firsts.shape[1]) for own, firsts, _ in parcels), strict=True)
     documents = np.concatenate(numbers)
     count, removable = len(documents), int(np.searchsorted(documents, untouched))
     shelf = _Shelf(
@@ -96,22 +75,18 @@ def _judge_partition(least: float, untouched: int, desk: Desk, partition: int) -
         desk.zeros((count, bands[0]), np.int32),
         desk.zeros((count,), np.int32),
     )
-
-    def judge(piece: _Candidates) -> Close:
-        nonlocal shelf
-        places = np.searchsorted(documents, piece.documents)
-        firsts = np.searchsorted(documents, piece.firsts)
+    for own, first_documents, strings in sent.read(desk, partition):
+        places = np.searchsorted(documents, own)
+        firsts = np.searchsorted(documents, first_documents)
         survivors, values, done = places.copy(), np.zeros(len(places)), 0
-        for texts in in_slices(piece.texts):
+        for texts in in_slices(strings):
             plain, marked, marks_matter = _sets(texts)
             shelf = _with_room(desk, shelf, places[done], len(plain.values) + len(marked.values))
             verdicts = survivors[done:], values[done:]
             _judge(plain, marked, marks_matter, firsts[done:], removable, least, shelf, *verdicts)
             done += len(marks_matter)
         gone = survivors < places
-        return Close(piece.documents[gone], documents[survivors[gone]], values[gone])
-
-    desk.post("close", partition, map(judge, pieces()))
+        yield desk.homes(own[gone]), own[gone], documents[survivors[gone]], values[gone]
 
 
 def _with_room(desk: Desk, shelf: _Shelf, document: int, more: int) -> _Shelf:

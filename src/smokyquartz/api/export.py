@@ -13,7 +13,7 @@ from pathlib import Path
 import orjson
 
 from smokyquartz.corpus import CorpusShard, corpus_shards, only
-from smokyquartz.errors import QuartzError, suggestion
+from smokyquartz.errors import QuartzError, suggestion, writing_to
 from smokyquartz.progress import shown, track
 from smokyquartz.reporting.cards import add_cards
 from smokyquartz.schema import CORPUS, TRAIN, VALIDATION
@@ -62,7 +62,7 @@ def export(
     if names_a_checkpoint and format != "model":
         raise QuartzError(f"--phase and --step choose a model. Leave them out for '{format}'.")
     opened, documents, left_out = Run(Path(run)), {}, 0
-    with shown(progress), _appearing_whole(out) as staging:
+    with shown(progress), writing_to(out), _appearing_whole(out) as staging:
         if format == "model":
             phase, step = _write_model(opened, phase, step, staging)
         elif format == "jsonl":
@@ -85,6 +85,11 @@ def _appearing_whole(out: Path) -> Iterator[Path]:
         yield (staging := Path(scratch, "export"))
         for path in staging.glob("*"):
             path.rename(out / path.name)
+
+
+def _file_name(source: str) -> str:
+    """A run from elsewhere can give a source any name."""
+    return source.replace("/", "_")
 
 
 def _write_model(run: Run, phase: str | None, step: int | None, out: Path) -> tuple[str, int]:
@@ -122,12 +127,13 @@ def _write_jsonl(worker_count: int | None, run: Run, out: Path) -> dict[str, int
 
 def _shard_to_jsonl(out: Path, task: tuple[int, CorpusShard]) -> Counter[str]:
     number, shard = task
+    name = _file_name(f"{shard.source}-{number:05d}.jsonl")
     written: Counter[str] = Counter()
-    for documents in shard.read([name for name in CORPUS.names if name != "split"]):
+    for documents in shard.read([column for column in CORPUS.names if column != "split"]):
         for split in _SPLITS:
             if rows := only(documents, split).drop_columns("split").to_pylist():
                 (out / split).mkdir(parents=True, exist_ok=True)
-                with (out / split / f"{shard.source}-{number:05d}.jsonl").open("ab") as file:
+                with (out / split / name).open("ab") as file:
                     file.writelines(orjson.dumps(r, option=orjson.OPT_APPEND_NEWLINE) for r in rows)
                 written[split] += len(rows)
     return written
@@ -145,7 +151,7 @@ def _write_megatron(run: Run, out: Path) -> tuple[dict[str, int], int]:
             for source, shards in token_shards(encoded, split).items():
                 # Megatron cannot map an empty file.
                 if filled := [(s, corpus[s.number]) for s in shards if any(s.streams)]:
-                    written[split] += write_megatron(out / split / source, filled)
+                    written[split] += write_megatron(out / split / _file_name(source), filled)
                 bar.update(min(bar.done + sum(s.tokens for s in shards), bar.total))
     stored = sum(part.facts[split]["documents"] for part in encoded.parts for split in _SPLITS)
     if (left_out := stored - sum(written.values())) and left_out == stored:

@@ -11,8 +11,7 @@ from smokyquartz.api.build import Build, build
 from smokyquartz.api.inputs import Inputs, sources_of
 from smokyquartz.recipe import parse_recipe
 from smokyquartz.sources.sample import sample_source
-from smokyquartz.tokenizer.engine import Tokenizer
-from smokyquartz.tokenizer.stage import find_tokenizer
+from smokyquartz.tokenizer.engine import Tokenizer, find_tokenizer
 
 _SAMPLE_RECORDS, _SAMPLE_BYTES = 5000, 8 * 2**20  # of each source, to compare on
 

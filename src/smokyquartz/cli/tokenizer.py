@@ -69,7 +69,7 @@ def train(
 @tokenizer.command()
 def split(
     name: Annotated[str, typer.Argument(metavar="TOKENIZER", help=_WHICH)],
-    text: Annotated[str, typer.Argument(metavar="TEXT")],
+    text: Annotated[str, typer.Argument(metavar="TEXT", help="The text to split.")],
     as_json: AsJson = False,
 ) -> None:
     """Show a text's tokens.

@@ -76,8 +76,7 @@ def _judge_partition(
         desk.zeros((count,), np.int32),
     )
     for own, first_documents, strings in sent.read(desk, partition):
-        places = np.searchsorted(documents, own)
-        firsts = np.searchsorted(documents, first_documents)
+        places, firsts = _places(documents, own), _places(documents, first_documents)
         survivors, values, done = places.copy(), np.zeros(len(places)), 0
         for texts in in_slices(strings):
             plain, marked, marks_matter = _sets(texts)
@@ -87,6 +86,10 @@ def _judge_partition(
             done += len(marks_matter)
         gone = survivors < places
         yield desk.homes(own[gone]), own[gone], documents[survivors[gone]], values[gone]
+
+
+def _places(documents: Offsets, among_them: Offsets) -> Offsets:
+    return np.searchsorted(documents, among_them)
 
 
 def _with_room(desk: Desk, shelf: _Shelf, document: int, more: int) -> _Shelf:

@@ -11,10 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from smokyquartz.errors import QuartzError
+from smokyquartz.locate import locate
+from smokyquartz.store.entries import Entry
 from smokyquartz.store.files import Json, read_json
 
 TOKENIZER_FILE, CONFIG_FILE = "tokenizer.json", "tokenizer_config.json"
 TEMPLATE_FILE = "chat_template.jinja"
+FILES = [TOKENIZER_FILE, CONFIG_FILE, TEMPLATE_FILE]  # few have the last
+FOLDER = "tokenizer"  # in a run
 END_OF_TEXT = "<|endoftext|>"
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>")
 
@@ -24,6 +28,19 @@ _SPARE = iter(range(0x100, 0x200))
 BYTE_LETTERS = "".join(chr(byte if byte in _PRINTING else next(_SPARE)) for byte in range(256))
 _LETTER_BYTES = str.maketrans(BYTE_LETTERS, "".join(map(chr, range(256))))
 _LETTERS = set(BYTE_LETTERS)
+
+
+def tokenizer_file(entry: Entry) -> Path:
+    return entry.folder / FOLDER / TOKENIZER_FILE
+
+
+def find_tokenizer(name: str, folder: Path) -> Path:
+    """The `tokenizer.json` of a file, a folder, a run or a Hub name."""
+    path = locate(name, folder, FILES, lambda found: all((found / f).exists() for f in FILES[:2]))
+    for file in (path, path / TOKENIZER_FILE, path / FOLDER / TOKENIZER_FILE):
+        if file.is_file():
+            return file
+    raise QuartzError(f"{name} has no {TOKENIZER_FILE}. Give a tokenizer that has one.")
 
 
 class Tokenizer:

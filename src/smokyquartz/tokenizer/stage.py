@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from smokyquartz import progress
 from smokyquartz.corpus import corpus_shards
 from smokyquartz.errors import QuartzError
-from smokyquartz.locate import find_model, locate, model_config, weight_files
+from smokyquartz.locate import find_model, model_config, weight_files
 from smokyquartz.recipe import Recipe
 from smokyquartz.schema import TRAIN, VALIDATION
 from smokyquartz.store.entries import Entry, Output
@@ -19,28 +19,22 @@ from smokyquartz.store.memo import Memo
 from smokyquartz.store.spec import Spec
 from smokyquartz.store.stage import Stage, Workshop
 from smokyquartz.tokenizer.compression import compression_curve
-from smokyquartz.tokenizer.engine import CONFIG_FILE, TEMPLATE_FILE, TOKENIZER_FILE, Tokenizer
+from smokyquartz.tokenizer.engine import (
+    FILES,
+    FOLDER,
+    TOKENIZER_FILE,
+    Tokenizer,
+    find_tokenizer,
+    tokenizer_file,
+)
 from smokyquartz.tokenizer.folder import FIRST_MERGED_ID, write_config, write_tokenizer
 from smokyquartz.tokenizer.sample import SAMPLE, equal_shares, sample_documents
 from smokyquartz.tokenizer.vocabulary import learn_vocabulary
 
+__all__ = ["find_tokenizer", "tokenizer_file"]
+
 VERSION = 1
-_FOLDER = "tokenizer"
-_FILES = [TOKENIZER_FILE, CONFIG_FILE, TEMPLATE_FILE]  # few have the last
 _CURVE_BYTES = 2e6  # of each source, for measuring compression
-
-
-def tokenizer_file(entry: Entry) -> Path:
-    return entry.folder / _FOLDER / TOKENIZER_FILE
-
-
-def find_tokenizer(name: str, folder: Path) -> Path:
-    """The `tokenizer.json` of a file, a folder, a run or a Hub name."""
-    path = locate(name, folder, _FILES, lambda found: all((found / f).exists() for f in _FILES[:2]))
-    for file in (path, path / TOKENIZER_FILE, path / _FOLDER / TOKENIZER_FILE):
-        if file.is_file():
-            return file
-    raise QuartzError(f"{name} has no {TOKENIZER_FILE}. Give a tokenizer that has one.")
 
 
 def tokenizer_stage(recipe: Recipe, corpus: Entry, memo: Memo) -> Stage:
@@ -48,11 +42,13 @@ def tokenizer_stage(recipe: Recipe, corpus: Entry, memo: Memo) -> Stage:
         folder, file = _starting_model(recipe)
         start: Json = {"config": model_config(folder), "weights": weights_digest(folder, memo)}
         memo.note_place(start["weights"], weight_files(folder)[0])
-        spec = Spec("tokenizer", VERSION, {}, {"model.start": digest_json([_digest(file), start])})
-        return Stage(spec, partial(_adopt, file, {"start": start}))
+        inputs = {"model.start": digest_json([_digest(file, memo), start])}
+        return Stage(
+            Spec("tokenizer", VERSION, {}, inputs), partial(_adopt, file, {"start": start})
+        )
     if recipe.tokenizer.path is not None:
         file = find_tokenizer(recipe.tokenizer.path, recipe.folder)
-        inputs = {"tokenizer.path": _digest(file)}
+        inputs = {"tokenizer.path": _digest(file, memo)}
         return Stage(Spec("tokenizer", VERSION, {}, inputs), partial(_adopt, file, {}))
     sources = _teaching_sources(corpus)
     settings = {
@@ -97,9 +93,9 @@ def _starting_model(recipe: Recipe) -> tuple[Path, Path]:
     return folder, file
 
 
-def _digest(file: Path) -> str:
-    files = [file, *map(file.with_name, _FILES[1:])]
-    return digest_json([digest_file(path) for path in files if path.exists()])
+def _digest(file: Path, memo: Memo) -> str:
+    files = [file, *map(file.with_name, FILES[1:])]
+    return digest_json([memo.digest(path) for path in files if path.exists()])
 
 
 def _teaching_sources(corpus: Entry) -> Json:
@@ -110,9 +106,9 @@ def _teaching_sources(corpus: Entry) -> Json:
 
 def _adopt(file: Path, facts: Json, _: Workshop, out: Path) -> Output:
     tokenizer = Tokenizer(file)
-    (out / _FOLDER).mkdir()
-    shutil.copyfile(file, out / _FOLDER / TOKENIZER_FILE)
-    write_config(tokenizer.config | {"eos_token": tokenizer.spelling(tokenizer.end)}, out / _FOLDER)
+    (out / FOLDER).mkdir()
+    shutil.copyfile(file, out / FOLDER / TOKENIZER_FILE)
+    write_config(tokenizer.config | {"eos_token": tokenizer.spelling(tokenizer.end)}, out / FOLDER)
     return Output(_describe(tokenizer) | facts)
 
 
@@ -120,9 +116,9 @@ def _learn(recipe: Recipe, corpus: Entry, _: Workshop, out: Path) -> Output:
     plain, code = _training_texts(recipe, corpus)
     with progress.track("tokenizer", plain.nbytes + code.nbytes) as bar:
         vocabulary = learn_vocabulary(plain, code, recipe.tokenizer, bar.update)
-    write_tokenizer(vocabulary, out / _FOLDER)
+    write_tokenizer(vocabulary, out / FOLDER)
 
-    tokenizer = Tokenizer(out / _FOLDER / TOKENIZER_FILE)
+    tokenizer = Tokenizer(out / FOLDER / TOKENIZER_FILE)
     curves = {}
     for name, source in corpus.facts["sources"].items():
         if source["kind"] in ("code", "paper"):

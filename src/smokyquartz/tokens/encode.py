@@ -17,9 +17,8 @@ from smokyquartz.store.files import Json
 from smokyquartz.store.spec import Spec
 from smokyquartz.store.stage import Job, Stage, Workshop
 from smokyquartz.tokenizer.chat import ChatTemplate
-from smokyquartz.tokenizer.engine import Tokenizer
-from smokyquartz.tokenizer.stage import tokenizer_file
-from smokyquartz.tokens.shards import STREAM_LENGTHS, TokenWriter, token_type
+from smokyquartz.tokenizer.engine import Tokenizer, tokenizer_file
+from smokyquartz.tokens.shards import STREAM_LENGTHS, TokenWriter, save_array, token_type
 from smokyquartz.workers import report_share
 
 VERSION = 2
@@ -52,7 +51,7 @@ def _encode(corpus: Entry, tokenizer: Entry, workshop: Workshop, out: Path) -> O
         for shard in corpus_shards(corpus)
     ]
     parts = workshop.make_parts(partial(encode_shard, tokenizer_file(tokenizer)), jobs, "encode")
-    np.save(out / SIZES_FILE, _load_tokenizer(tokenizer_file(tokenizer)).token_sizes)
+    save_array(out / SIZES_FILE, _load_tokenizer(tokenizer_file(tokenizer)).token_sizes)
     sources = {
         name: _add_up([part.facts for part in parts if part.facts["source"] == name])
         for name in corpus.facts["sources"]

@@ -4,6 +4,7 @@ A conversation is stored as its template spells it, with no such id.
 """
 
 import hashlib
+import io
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -32,6 +33,12 @@ def token_type(vocabulary: int) -> str:
     return "<u2" if vocabulary <= 2**16 else "<i4"
 
 
+def save_array(path: Path, array: NDArray[np.int64]) -> None:
+    """Straight to a file, NumPy would not say that the disk is full."""
+    np.save(saved := io.BytesIO(), array)
+    path.write_bytes(saved.getbuffer())
+
+
 def _stream_numbers(
     lengths: NDArray[np.int64], conversations: NDArray[np.bool_]
 ) -> NDArray[np.intp]:
@@ -43,7 +50,7 @@ def write_offsets(
     folder: Path, lengths: NDArray[np.int64], conversations: Sequence[int] = ()
 ) -> Json:
     """Finish a split's folder. What this returns lets a schedule be made without opening it."""
-    np.save(folder / OFFSETS_FILE, np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]))
+    save_array(folder / OFFSETS_FILE, np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]))
     streams = _stream_numbers(lengths, np.isin(np.arange(len(lengths)), conversations))
     tokens = [int(lengths[streams == number].sum()) for number in range(len(STREAM_LENGTHS))]
     facts: Json = {"documents": len(lengths), "streams": tokens}

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
-from smokyquartz.errors import QuartzError
-from smokyquartz.store.files import Json, read_json
+from smokyquartz.errors import QuartzError, suggestion
+from smokyquartz.store.files import Json, read_json, stay_inside
 from smokyquartz.store.run import Run, is_run
 
 MODEL_CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
@@ -13,21 +14,54 @@ _INDEX_FILE = f"{WEIGHTS_FILE}.index.json"
 _MODEL_FILES = ["model*.safetensors", _INDEX_FILE, "*config.json", "tokenizer.json", "*.jinja"]
 
 
+class InRun(NamedTuple):
+    run: Run
+    phase: str
+    step: int | None
+
+
+def in_run(name: str, folder: Path | None = None) -> InRun | None:
+    """What `RUN@PHASE` or `RUN@PHASE:STEP` names, if `name` is of that form and is not a path."""
+    base, parts = folder or Path.cwd(), re.fullmatch(r"(.+)@(.+?)(?::([0-9]{1,18}))?", name)
+    if not parts or (base / Path(name).expanduser()).exists():
+        return None
+    if not is_run(path := base / Path(parts[1]).expanduser()):
+        return None
+    run, phase = Run(path), parts[2]
+    if phase not in run.last_phases:
+        hint = suggestion(phase, run.last_phases) if run.last_phases else "It has not been trained."
+        raise QuartzError(f"{run.folder} has no phase '{phase}'. {hint}")
+    return InRun(run, phase, int(parts[3]) if parts[3] else None)
+
+
 def find_model(name: str, folder: Path | None = None) -> Path:
-    """The Llama folder of a path (in `folder`), a Hub name, or a run's last finished phase."""
+    """The Llama folder of a path (in `folder`), a Hub name, `RUN@PHASE` or a run's last phase."""
+    if named := in_run(name, folder):
+        if named.step is None and (model := _finished(named.run, named.phase)):
+            return model
+        raise QuartzError(
+            f"{name} is not a finished model. Make one of a checkpoint with `quartz export "
+            f"{named.run.folder} --phase {named.phase} --step {named.step or 'N'} --out FOLDER`."
+        )
     path = locate(name, folder or Path.cwd(), _MODEL_FILES, _is_whole_model)
     if not is_run(path):
         return path
-    for phase in reversed(Run(path).last_phases):
-        if (path / "models" / phase / MODEL_CONFIG_FILE).exists():
-            return path / "models" / phase
+    run = Run(path)
+    for phase in reversed(run.last_phases):
+        if model := _finished(run, phase):
+            return model
     raise QuartzError(f"{name} has no finished model yet. Run `quartz build` to train one.")
+
+
+def _finished(run: Run, phase: str) -> Path | None:
+    model = run.folder / "models" / phase
+    return model if (model / MODEL_CONFIG_FILE).exists() else None
 
 
 def model_config(folder: Path) -> Json:
     try:
-        return read_json(folder / MODEL_CONFIG_FILE)
-    except (FileNotFoundError, NotADirectoryError, ValueError) as error:
+        return {**read_json(folder / MODEL_CONFIG_FILE)}
+    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError) as error:
         raise QuartzError(
             f"{folder} has no usable {MODEL_CONFIG_FILE} ({error}). Give a whole run, or a Llama "
             "folder such as RUN/models/base."
@@ -38,9 +72,15 @@ def weight_files(folder: Path) -> list[Path]:
     """Those that the folder ought to have."""
     if (folder / WEIGHTS_FILE).exists() or not (folder / _INDEX_FILE).exists():
         return [folder / WEIGHTS_FILE]
-    return sorted(
-        {folder / name for name in read_json(folder / _INDEX_FILE)["weight_map"].values()}
-    )
+    try:
+        names = {*read_json(folder / _INDEX_FILE)["weight_map"].values()}
+        stay_inside(*names)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise QuartzError(
+            f"{folder / _INDEX_FILE} is not a list of the weights in its folder ({error}). "
+            "Fetch or save the model again."
+        ) from error
+    return [folder / name for name in sorted(names)]
 
 
 def _is_whole_model(folder: Path) -> bool:

@@ -1,5 +1,6 @@
 """The list of commands. Their files import nothing heavy until they are called."""
 
+import gc as garbage
 import os
 import sys
 
@@ -46,9 +47,19 @@ app.add_typer(tokenizer, name="tokenizer")
 def main() -> None:
     # Threads that spin while they wait halve training's speed as soon as another program runs.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    # Imports make many objects and little garbage. Searching them takes a fifth of a short command.
+    garbage.set_threshold(100_000)
     try:
         app(prog_name="quartz")
     except (QuartzError, OSError) as error:
-        from smokyquartz.progress import printable
+        _fail(str(error))
+    except MemoryError:
+        _fail("Out of memory. Finished work is kept: run it again with fewer --workers.")
+    finally:
+        garbage.freeze()  # nor is there any need to search them at exit
 
-        sys.exit(f"Error: {printable(str(error))}")
+
+def _fail(message: str) -> None:
+    from smokyquartz.progress import printable
+
+    sys.exit(f"Error: {printable(message)}")

@@ -6,11 +6,8 @@ A parser would make a Python string of it, only for that to be encoded again.
 from typing import Any
 
 import numpy as np
-from llvmlite import ir  # type: ignore[import-untyped]
-from numba import types
-from numba.extending import intrinsic
 
-from smokyquartz.text.kernel import Bytes, Offsets, inline, kernel
+from smokyquartz.text.kernel import Bytes, Offsets, inline, intrinsic, kernel
 
 _QUOTE, _BACKSLASH, _COMMA, _COLON, _SPACE, _U, _ZERO = b'"\\,: u0'
 _OPEN_OBJECT, _CLOSE_OBJECT, _OPEN_ARRAY, _CLOSE_ARRAY = b"{}[]"
@@ -136,12 +133,14 @@ def _utf8(code: int) -> tuple[int, int]:
     return 0xF0 | code >> 18 | third << 8 | second << 16 | last << 24, 4
 
 
-@intrinsic  # type: ignore[untyped-decorator]
+@intrinsic
 def _copy_plain(_: Any, source: Any, target: Any) -> Any:
     """Copy `_STRIDE` bytes between two addresses, and count those before a quote or backslash.
 
     Written as vector operations, because a compiler makes none of a loop that stops early.
     """
+    from llvmlite import ir  # type: ignore[import-untyped]
+    from numba import types
 
     def emit(_context: Any, builder: Any, _signature: Any, addresses: Any) -> Any:
         vector = ir.VectorType(ir.IntType(8), _STRIDE)

@@ -1,12 +1,14 @@
 """How Numba kernels are declared, and the arrays that they read."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar, cast
+from functools import partial
+from typing import Any, NamedTuple, TypeVar, cast
 
-import numba
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+
+from smokyquartz.text.deferred import Deferred, jit, lower
 
 Bytes = NDArray[np.uint8]
 Words = NDArray[np.uint32]
@@ -19,18 +21,22 @@ Function = TypeVar("Function", bound=Callable[..., object])
 
 def kernel(function: Function) -> Function:
     """Compile on first call, keep the machine code on disk, and run without the GIL."""
-    return cast(Function, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
+    return cast(Function, Deferred(partial(jit, nogil=True, cache=True), function))
 
 
 def inline(function: Function) -> Function:
     """A step of a kernel's inner loop, where a call would count references to its arrays."""
-    return cast(Function, numba.njit(inline="always", error_model="numpy")(function))
+    return cast(Function, Deferred(partial(jit, inline="always"), function))
 
 
 def step(function: Function) -> Function:
     """Like `inline`, for one with a loop, where Numba would still count. It can make no array."""
-    options = {"forceinline": True, "_nrt": False, "error_model": "numpy"}
-    return cast(Function, numba.njit(**options)(function))
+    return cast(Function, Deferred(partial(jit, forceinline=True, _nrt=False), function))
+
+
+def intrinsic(function: Callable[..., object]) -> Any:
+    """A step that writes its own LLVM code. It imports what it needs of Numba in its body."""
+    return Deferred(lower, function)
 
 
 class Texts(NamedTuple):

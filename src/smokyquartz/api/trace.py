@@ -3,6 +3,7 @@
 from os import PathLike
 
 from smokyquartz.lineage.results import Trace
+from smokyquartz.lineage.spans import refuse_too_long
 from smokyquartz.lineage.trail import Trail
 from smokyquartz.progress import shown
 
@@ -27,6 +28,7 @@ def trace(
     been trained on by then. `model` is the key of a model in the store. A missing index is built
     first; above 100 GB of text, only with `build_index`. For many texts, keep a `Trail` open.
     """
+    refuse_too_long(text)  # now, and not after an index has been built
     trail = Trail(run, model)
     with shown(progress):
         trail.ensure_index(workers, any_size=build_index)

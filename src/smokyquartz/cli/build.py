@@ -15,11 +15,13 @@ from smokyquartz.cli.layout_options import (
 )
 from smokyquartz.cli.shell import AsJson, Cluster, Out, RecipeFile, WorkerCount, show
 
+_UNTIL = "Stop after clean, dedup, tokenizer, encode, train, evaluate or index."
+
 
 def build(
     recipe: RecipeFile,
     out: Out,
-    until: Annotated[str | None, typer.Option(metavar="STAGE", help="Stop after it.")] = None,
+    until: Annotated[str | None, typer.Option(metavar="STAGE", help=_UNTIL)] = None,
     retrain: Annotated[
         bool, typer.Option("--retrain", help="Allow a change that abandons trained steps.")
     ] = False,

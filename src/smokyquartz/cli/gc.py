@@ -22,7 +22,7 @@ def gc(
         typer.Option(metavar="KEY", help="Also list an earlier model, and what only it uses."),
     ] = None,
     forget: Annotated[
-        bool, typer.Option("--forget", help="Let --yes delete that model for good.")
+        bool, typer.Option("--forget", help="Needed to delete a model: --model KEY --forget --yes.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:

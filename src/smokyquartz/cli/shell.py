@@ -17,7 +17,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object on s
 RecipeFile = Annotated[Path, typer.Argument(metavar="RECIPE", help="A recipe in TOML.")]
 Out = Annotated[Path, typer.Option(metavar="RUN", help="The run's folder, made if it is missing.")]
 WorkerCount = Annotated[
-    int | None, typer.Option(metavar="N", help="Worker processes.", show_default="one per core")
+    int | None, typer.Option(metavar="N", help="Worker processes. Default: one for each core.")
 ]
 Cluster = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Run shards on this Ray cluster.")

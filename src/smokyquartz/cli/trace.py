@@ -23,7 +23,7 @@ def trace(
     spans: Annotated[int, typer.Option(metavar="N", help="The most spans to show.")] = 10,
     documents: Annotated[
         int | None,
-        typer.Option(metavar="N", help="The most for a span.", show_default="3; 10 with --count"),
+        typer.Option(metavar="N", help="The most for a span. Default: 3, or 10 with --count."),
     ] = None,
     model: StoredModel = None,
     build_index: Annotated[
@@ -37,10 +37,13 @@ def trace(
     Example: quartz trace runs/demo "The value of the last expression"
     """
     from smokyquartz.cli.trace_view import trace_view
+    from smokyquartz.lineage.spans import MOST_CHARACTERS
 
+    if text == "-":  # no more of it than shows that it is too long
+        text = sys.stdin.buffer.read(8 * MOST_CHARACTERS).decode("utf-8-sig", "surrogateescape")
     result = smokyquartz.trace(
         run,
-        sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape") if text == "-" else text,
+        text,
         count=count,
         phase=phase,
         step=step,

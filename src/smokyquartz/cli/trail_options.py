@@ -8,8 +8,8 @@ import typer
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
 StoredModel = Annotated[
     str | None,
-    typer.Option(metavar="KEY", help="Use the inputs of this model. `quartz gc` lists the keys."),
+    typer.Option(metavar="KEY", help="Answer for an earlier model. `quartz gc` lists the keys."),
 ]
 PhaseName = Annotated[
-    str | None, typer.Option(metavar="P", help="The step's phase.", show_default="the first")
+    str | None, typer.Option(metavar="P", help="The step's phase. Default: the first.")
 ]

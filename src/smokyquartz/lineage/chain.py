@@ -12,6 +12,7 @@ from smokyquartz.index.stage import index_spec
 from smokyquartz.lineage.digests import (
     DifferenceError,
     Expected,
+    check_published,
     compare,
     foreign_files,
     public_files,
@@ -48,7 +49,10 @@ def check_chain(origin: Origin, workers: int | None) -> Verification:
     try:
         result.raw_files = compare(raw, "raw files")
         public = [] if origin.model else public_files(run)
-        result.stored_files = compare([*_stored(origin), *public], "stored files")
+        stored = [*_stored(origin)]
+        result.stored_files = compare([*stored, *public], "stored files")
+        if not origin.model:
+            check_published(run, stored)
         exposure = Exposure(origin) if "encode" in origin.specs else None
         _check_links(origin, exposure)
         if exposure:

@@ -92,6 +92,20 @@ def public_files(run: Run) -> list[Expected]:
     return [Expected(run.folder / n, str(run.folder / n), f["sha256"]) for n, f in published if f]
 
 
+def check_published(run: Run, stored: Sequence[Expected]) -> None:
+    """A build records its stages and then shows their files, and may be stopped in between."""
+    digests = {file.sha256 for file in stored}
+    for name, file in run.note("published").items():
+        # Cards and reports are also made outside the stages, and metrics while one runs.
+        if (
+            not name.startswith(("models/", "report."))
+            and (file or {}).get("sha256") not in digests
+        ):
+            raise DifferenceError(
+                f"{run.folder / name} is out of date: a build stopped before it had replaced it."
+            )
+
+
 def compare(files: Sequence[Expected], label: str) -> int:
     """Gives how many different files were read. One with several names is read once."""
     by_identity: dict[tuple[object, int], list[Expected]] = {}

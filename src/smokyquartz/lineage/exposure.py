@@ -15,8 +15,7 @@ from smokyquartz.lineage.results import Step
 from smokyquartz.schema import TRAIN
 from smokyquartz.store.files import Json
 from smokyquartz.text.kernel import Bytes, Offsets
-from smokyquartz.tokenizer.engine import Tokenizer
-from smokyquartz.tokenizer.stage import tokenizer_file
+from smokyquartz.tokenizer.engine import Tokenizer, tokenizer_file
 from smokyquartz.tokens.encode import SIZES_FILE
 from smokyquartz.tokens.shards import CONVERSATIONS, TOKENS_FILE, TokenShard, token_shards
 from smokyquartz.training.course import open_course
@@ -42,10 +41,8 @@ class Document(NamedTuple):
 class Exposure:
     def __init__(self, origin: Origin) -> None:
         model = origin.model
-        self._run, self.course = (
-            origin.run,
-            open_course(origin.run, model.training if model else None),
-        )
+        self._run = origin.run
+        self.course = open_course(origin.run, model.training if model else None)
         if "train" in origin.specs and origin.training["phases"] != self.course.phase_keys():
             raise QuartzError(
                 "The stage 'train' was not made from these tokens as this release plans them, so "

@@ -31,13 +31,17 @@ class Wanted(NamedTuple):
     surprise: float  # in nats, were its units drawn one by one
 
 
+def refuse_too_long(text: str) -> None:
+    if len(text) > MOST_CHARACTERS:
+        raise QuartzError(
+            f"A trace takes up to {MOST_CHARACTERS:,} characters, and the text has more. "
+            "Trace it in parts."
+        )
+
+
 class Query:
     def __init__(self, text: str) -> None:
-        if len(text) > MOST_CHARACTERS:
-            raise QuartzError(
-                f"The text has {len(text):,} characters, and a trace takes up to "
-                f"{MOST_CHARACTERS:,}. Trace it in parts."
-            )
+        refuse_too_long(text)
         encoded = view_texts(pa.array([valid_text(text)], pa.string()))
         units = split_units(encoded)
         self.text, self.ids = text, searchable(units.ids)

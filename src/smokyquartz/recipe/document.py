@@ -20,6 +20,8 @@ from smokyquartz.recipe.table import Name
 from smokyquartz.recipe.tokenizer import TokenizerSettings
 from smokyquartz.recipe.training import Training
 
+_MOST_BYTES = 16 * 2**20
+
 
 class Source(SourceReading, SourceCleaning, SourceDedup):
     group: Name | None = None
@@ -27,6 +29,8 @@ class Source(SourceReading, SourceCleaning, SourceDedup):
 
 
 class Recipe(Training):
+    """All that says what a build makes. `load_recipe` and `parse_recipe` give one."""
+
     sources: Annotated[dict[Name, Source], Field(min_length=1)]
     quality: Quality | None = None
     dedup: Dedup = Dedup()
@@ -84,12 +88,18 @@ def load_recipe(path: str | PathLike[str]) -> Recipe:
     """Read and check a recipe file."""
     path = Path(path)
     try:
-        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        with path.open("rb") as file:
+            content = file.read(_MOST_BYTES + 1)
+        if len(content) > _MOST_BYTES:
+            raise QuartzError(f"{path} has over 16 MB. Give a recipe: `quartz init` writes one.")
+        tables = tomllib.loads(content.decode("utf-8-sig"))
     except OSError as error:
         raise QuartzError(f"Cannot read the recipe {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise QuartzError(f"The recipe {path} is not UTF-8. Save it as UTF-8.") from error
-    except tomllib.TOMLDecodeError as error:
+    except RecursionError:
+        raise QuartzError(f"The recipe {path} nests its lists or tables too deeply.") from None
+    except ValueError as error:
         raise QuartzError(f"The recipe {path} is not valid TOML: {error}.") from error
     return parse_recipe(tables, path.parent, str(path))
 

@@ -10,6 +10,7 @@ import pytest
 from typer.main import get_command
 
 import smokyquartz
+from smokyquartz.cleaning.tables import table
 from smokyquartz.cli.app import app
 from smokyquartz.recipe import Recipe, parse_recipe
 
@@ -43,9 +44,9 @@ def documented_keys():
     """Each key's full path, with its type and default. A heading names the table."""
     keys = {}
     for section in prose(ROOT / "docs/recipe.md").split("\n## ")[1:]:
-        table = re.match(r"`\[+([\w.]+)", section)
+        heading = re.match(r"`\[+([\w.]+)", section)
         for key, kind, default in re.findall(r"(?m)^\| `(\w+)` \| (.+?) \| (.+?) \|", section):
-            path = f"{table[1]}.{key}" if table else key
+            path = f"{heading[1]}.{key}" if heading else key
             assert path not in keys
             keys[path] = kind, default
     return keys
@@ -54,9 +55,9 @@ def documented_keys():
 def schema_keys(schema, tables, prefix=""):
     """Each key's full path, its JSON schema, and whether it is required."""
     for name, field in schema["properties"].items():
-        if table := re.search(r"#/\$defs/(\w+)", str(field)):
+        if nested := re.search(r"#/\$defs/(\w+)", str(field)):
             named = "NAME." if "additionalProperties" in field else ""
-            yield from schema_keys(tables[table[1]], tables, f"{prefix}{name}.{named}")
+            yield from schema_keys(tables[nested[1]], tables, f"{prefix}{name}.{named}")
         else:
             yield prefix + name, field, name in schema.get("required", ())
 
@@ -135,6 +136,16 @@ def test_toml_examples_are_recipes_or_parts_of_one(page):
                     "group": sources[name].get("group", name),
                 }
         parse_recipe(tables | {"sources": sources or {"any": {"path": "raw"}}}, ROOT)
+
+
+@pytest.mark.parametrize("heading", ["Edits", "Rules"])
+def test_every_edit_and_rule_is_listed_and_no_other(heading):
+    section = prose(ROOT / "docs/rules.md").split(f"\n## {heading}")[1].split("\n## ")[0]
+    cells = " ".join(re.findall(r"(?m)^\| (`.+?) \|", section))
+    listed = set(re.findall(r"`(\w+)`", cells))
+    for name, first, last in re.findall(r"`(\w+)_(\d+)gram` to `\w+_(\d+)gram`", cells):
+        listed |= {f"{name}_{n}gram" for n in range(int(first), int(last))}
+    assert listed == set(table("rules")[heading.lower()])
 
 
 # Commands
@@ -229,6 +240,12 @@ def test_links_lead_somewhere(page):
     for file, anchor in links(page):
         assert file.exists()
         assert not anchor or anchor in anchors(file), f"{file.name}#{anchor}"
+
+
+@each_page
+def test_files_of_the_repository_exist(page):
+    named = re.findall(r"\b(?:benchmarks|recipes|scripts|tests)/[\w/-]+\.\w+", text_of(page))
+    assert [file for file in named if not (ROOT / file).exists()] == []
 
 
 def test_the_readme_lists_every_page():

@@ -37,7 +37,7 @@ def main() -> None:
     task = find_tasks(["cmmlu"], given.benchmarks, Path.cwd(), Memo())[0].load()
     pages = draw.sample(read_records(given.data / "corpus/zh_web.jsonl.zst"), PAGES)
     web = [page["text"][:1000] for page in pages]
-    planted = [verbatim(item, draw) for item in select(task, [], ITEMS).test]
+    planted = [verbatim(item, draw) for item in select([task], [], ITEMS)[0].test]
     rows = []
     for name, texts in {"control": web, "planted": web + planted}.items():
         run = train(given.folder / name, texts, given.seed)

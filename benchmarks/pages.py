@@ -36,7 +36,7 @@ class Enlarged(Outputs):
         stages = {n: replace(e, parts=e.parts * times) for n, e in small.stages.items()}
         first, *rest = small.stages["train"].parts
         stages["train"] = replace(stages["train"], parts=(replace(first, folder=folder), *rest))
-        super().__init__(small.recipe, stages, lambda: small.course)
+        super().__init__(small.recipe, stages, lambda: small.course, small.store)
 
         place = Path("models", small.plans[0].name)
         (folder / place).mkdir(parents=True)
@@ -80,7 +80,7 @@ def answers(run: Path):
 
         def get(path: str) -> None:
             connection = HTTPConnection(urlsplit(explorer.url).netloc)
-            connection.request("GET", path)
+            connection.request("GET", urlsplit(explorer.url).path.rstrip("/") + path)
             response = connection.getresponse()
             page = response.read()
             assert response.status == 200, page

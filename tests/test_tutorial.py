@@ -13,7 +13,7 @@ TUTORIAL = Path(__file__).parent.parent / "docs/tutorial.md"
 def test_the_tutorials_commands_print_what_it_says(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, content in _sample_files():  # as `quartz demo` leaves them
-        Path(name).write_bytes(content)
+        Path(name).write_text(content, "utf-8")
     printed, checked = "", 0
     for language, block in re.findall(r"(?s)```(\w+)\n(.*?)```", TUTORIAL.read_text("utf-8")):
         if language == "python":

@@ -44,7 +44,7 @@ def _prepare(
         "train": lambda: train_stage(course_of(recipe, done), run, layout),
         "evaluate": lambda: evaluate_stage(recipe, done["dedup"], done["train"], memo, devices),
         "index": lambda: index_stage(recipe.index, done["dedup"]),
-        "report": lambda: report_stage(outputs_of(recipe, done)),
+        "report": lambda: report_stage(outputs_of(recipe, run, done)),
     }
     return watched(stages[name], memo)
 
@@ -76,8 +76,8 @@ def course_of(recipe: Recipe, done: Done) -> Course:
     return plan_course(recipe, recipe.groups, done["tokenizer"], done["encode"])
 
 
-def outputs_of(recipe: Recipe, done: Done) -> Outputs:
-    return Outputs(public_recipe(recipe), done, partial(course_of, recipe, done))
+def outputs_of(recipe: Recipe, run: Run, done: Done) -> Outputs:
+    return Outputs(public_recipe(recipe), done, partial(course_of, recipe, done), run.store)
 
 
 def stages_until(last: str | None) -> list[str]:
@@ -147,7 +147,7 @@ def _publish(recipe: Recipe, run: Run, done: Done, retrain: bool, will_train: bo
     protect_trained_steps(run, course, done, retrain)
     if course and will_train:
         record_training(run, course, done)
-    outputs = outputs_of(recipe, done)
+    outputs = outputs_of(recipe, run, done)
     notes: Json = {"recipe": outputs.recipe}
     if "encode" in done:  # from here on, the run's batches can be made without the recipe
         notes["training"] = recipe.model_dump(

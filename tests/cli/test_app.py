@@ -77,7 +77,7 @@ def test_the_demo_builds_its_sample_and_keeps_changes_to_it(tmp_path):
     from smokyquartz.api.demo import _sample_files
 
     (tmp_path / "sample").mkdir()
-    recipe = dict(_sample_files())["recipe.toml"].decode()
+    recipe = dict(_sample_files())["recipe.toml"]
     (tmp_path / "sample/recipe.toml").write_text(recipe.replace("steps = ", "steps = 2 # "))
     text = " ".join(printed("demo", "--out", tmp_path).split())
     assert "parameters, 2 steps" in text

@@ -38,7 +38,8 @@ def page(explorer):
 
 def ask(url, path, method="GET", body=None, **headers):
     connection = HTTPConnection(urlsplit(url).netloc)
-    connection.request(method, path, body, {k.replace("_", "-"): v for k, v in headers.items()})
+    headers = {name.replace("_", "-"): value for name, value in headers.items()}
+    connection.request(method, urlsplit(url).path.rstrip("/") + path, body, headers)
     with connection.getresponse() as response:
         return response.status, response.read().decode()
 
@@ -154,6 +155,16 @@ def test_a_text_too_long_for_an_address_is_traced_and_one_too_long_to_trace_is_k
     assert PLANTED * 2000 in body
     assert ask(explorer.url, "/trace", "POST", Content_Length="9999999")[0] == 413
     assert ask(explorer.url, "/trace", "POST", "action=generate&model=../..")[0] == 400
+
+
+def test_another_user_of_the_machine_gets_nothing(explorer, hostile_run):
+    port, secret = explorer.url.rstrip("/").rsplit("/", 1)
+    with smokyquartz.serve(hostile_run, port=0) as other:
+        guesses = ["", secret[:-1], f"{secret}x", "%E7%83%9F", other.url.split("/")[-2]]
+    for guess in guesses:
+        for asked in (("/",), ("/removed",), ("/none",), ("/trace", "POST", "text=a")):
+            status, body = ask(f"{port}/{guess}", *asked)
+            assert (status, secret in body, "too_short" in body) == (403, False, False)
 
 
 def test_only_its_own_pages_may_ask(explorer):

@@ -7,10 +7,11 @@ import sys
 
 import pytest
 from browser import NAME, assert_inert, open_page
-from support import metrics, quartz, rows, write_jsonl
+from support import edit, metrics, quartz, rows, write_jsonl
 
 import smokyquartz
 from smokyquartz import QuartzError
+from smokyquartz.store.run import Run
 
 QUIZ = "quiz.jsonl"
 
@@ -146,3 +147,45 @@ def test_a_task_with_no_fixed_items_has_scores_and_no_overlap(project):
         text = (project / "run" / name).read_text("utf-8")
         assert "Needles found" in text
         assert "Overlap:" not in text
+
+
+def test_eval_and_leakage_reach_the_report_of_the_model_that_they_measured(project):
+    run, asked = project / "run", {"options": ["甲", "乙"], "answer": "A"}
+    both = [asked | {"question": f"第{n}题", "split": s} for n in range(3) for s in ("test", "dev")]
+    quiz = write_jsonl(project / "quiz.jsonl", both)
+    (card := run / "models/long/README.md").unlink()
+    card.write_text("my own words")
+
+    options = {"out": project / "out", "shots": 0, "progress": False}
+    smokyquartz.evaluate([run, f"{run}@base:10", run / "models/base"], quiz, **options)
+    smokyquartz.evaluate(run, quiz, limit=2, **options)
+    smokyquartz.leakage(run, quiz, reference=quiz, progress=False)
+    smokyquartz.leakage(run, quiz, model=run / "models/base", limit=2, progress=False)
+    page = (run / "report.html").read_text("utf-8")
+    assert re.findall(r"(?:Scores|loss test) of (.*?)(?:\. All|, in nats)", page) == [
+        "base:10, from quartz eval --shots 0",
+        "long, from quartz eval --shots 0",
+        "long, from quartz eval --shots 0 --limit 2",
+        "long, from quartz leakage --reference …/quiz.jsonl",
+    ]
+    assert "Overlap, from quartz leakage --limit 2" in page
+    assert str(project) not in page
+    assert card.read_text() == "my own words"
+
+    def rebuild():
+        built = smokyquartz.build(project / "recipe.toml", run, retrain=True, progress=False)
+        return built.stages["report"].reason, (run / "report.html").read_text("utf-8")
+
+    assert rebuild() == (None, page)
+    assert smokyquartz.verify(run, progress=False).ok
+    edit(project / "recipe.toml", "steps = 4", "steps = 3")
+    _, page = rebuild()
+    assert ("of long, from" in page, "of base:10, from" in page) == (False, True)
+
+
+def test_a_run_that_is_being_built_still_gets_its_scores(project):
+    quiz = write_jsonl(project / "quiz.jsonl", [{"question": "?", "A": 1, "B": 2, "answer": "A"}])
+    with Run(run := project / "run").locked():
+        assert smokyquartz.evaluate(run, quiz, out=project / "out", progress=False).tasks
+    assert "from quartz eval" not in (run / "report.html").read_text("utf-8")
+    assert "from quartz eval" in smokyquartz.report(run).file.read_text("utf-8")

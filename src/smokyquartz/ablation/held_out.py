@@ -10,7 +10,9 @@ import pyarrow.parquet as pq
 
 from smokyquartz.cleaning.edits import undo_edits
 from smokyquartz.corpus import corpus_shards, only
+from smokyquartz.dedup.inputs import TEXT_FILE
 from smokyquartz.errors import QuartzError
+from smokyquartz.lineage.records import AUDIT_FILE
 from smokyquartz.recipe import Source
 from smokyquartz.schema import TRAIN, VALIDATION
 from smokyquartz.shuffle import shuffled
@@ -93,7 +95,7 @@ def _all_forms(base: Mapping[str, Entry], ids: list[str]) -> Iterator[str]:
     for part in base["clean"].parts_with("cleaned/"):
         kept, audit = (
             pq.read_table(part.folder / file, columns=["id", column], filters=chosen)
-            for file, column in (("cleaned/part.parquet", "text"), ("audit/clean.parquet", "edits"))
+            for file, column in ((TEXT_FILE, "text"), (AUDIT_FILE, "edits"))
         )
         for text, edits in zip(kept["text"].to_pylist(), audit["edits"].to_pylist(), strict=True):
             yield from (text, undo_edits(text, edits))

@@ -18,7 +18,7 @@ from smokyquartz.progress import shown
 from smokyquartz.recipe import Recipe, Source, load_recipe
 from smokyquartz.sources.files import distinct_names
 from smokyquartz.sources.remote import is_url
-from smokyquartz.store.files import write_json
+from smokyquartz.store.files import write_json, write_whole
 from smokyquartz.store.run import Run
 from smokyquartz.tasks.catalog import find_tasks
 from smokyquartz.workers import Workers
@@ -67,7 +67,7 @@ def ablate(
             prepared, text = prepare_variants(Builder(run, pool), recipes, sets)
         outcomes = run_trials(prepared, numbers, Yardstick(text, tasks), run, jobs)
         results = {name: compare(own, outcomes[BASE], run.folder) for name, own in outcomes.items()}
-        (folder / _PLOT).write_text(plot(results, seeds), "utf-8")
+        write_whole(folder / _PLOT, plot(results, seeds))
         figures = {name: asdict(result) for name, result in results.items()}
         write_json(folder / "results.json", {"seeds": numbers, "variants": figures})
     return Ablation(numbers, results, Path(out, FOLDER, _PLOT))

@@ -15,7 +15,9 @@ from smokyquartz.api.chat import Reply, chat
 from smokyquartz.api.generate import Generation, generate
 from smokyquartz.api.tokenizer import Split, split_text
 from smokyquartz.api.trace import trace
+from smokyquartz.errors import writing_to
 from smokyquartz.lineage.results import Trace
+from smokyquartz.store.files import write_whole
 from smokyquartz.store.run import Run
 from smokyquartz.training.course import open_course
 
@@ -38,12 +40,12 @@ def demo(
     out: str | PathLike[str] = "runs/demo", *, workers: int | None = None, progress: bool = True
 ) -> Demo:
     """Write the sample and its recipe to `out/sample`, build it in `out`, and try the model."""
+    Run(Path(out))  # refuses a newer format before anything is written
     folder = Path(out) / "sample"
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, content in _sample_files():
-        if not (folder / name).exists():  # the user may have changed it
-            (folder / f".{name}").write_bytes(content)
-            (folder / f".{name}").rename(folder / name)
+    with writing_to(Path(out)):
+        for name, content in _sample_files():
+            if not (folder / name).exists():  # the user may have changed it
+                write_whole(folder / name, content)
     built = build(folder / "recipe.toml", out, workers=workers, progress=progress)
     plans = open_course(Run(Path(out))).schedule.plans
     untuned = next((plan for plan in reversed(plans) if not plan.chat), plans[0])
@@ -55,9 +57,9 @@ def demo(
     return Demo(folder / "recipe.toml", built, split_text(out, _SPLIT), samples, replies, traced)
 
 
-def _sample_files() -> Iterator[tuple[str, bytes]]:
+def _sample_files() -> Iterator[tuple[str, str]]:
     for packaged in files("smokyquartz").joinpath("sample").iterdir():
-        yield packaged.name, packaged.read_bytes()
+        yield packaged.name, packaged.read_text("utf-8")
     yield "python_help.jsonl", _json_lines(sorted(topics.items()))
     modules = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
     yield "python_code.jsonl", _json_lines((path.name, _source(path)) for path in modules)
@@ -68,5 +70,5 @@ def _source(module: Path) -> str:
         return file.read()
 
 
-def _json_lines(documents: Iterable[tuple[str, str]]) -> bytes:
-    return "".join(json.dumps({"name": n, "text": text}) + "\n" for n, text in documents).encode()
+def _json_lines(documents: Iterable[tuple[str, str]]) -> str:
+    return "".join(json.dumps({"name": n, "text": text}) + "\n" for n, text in documents)

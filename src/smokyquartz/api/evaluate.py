@@ -2,19 +2,22 @@
 
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from os import PathLike, fspath
 from pathlib import Path
 
 from pydantic import ValidationError
 
-from smokyquartz.errors import QuartzError
+from smokyquartz.errors import QuartzError, writing_to
 from smokyquartz.evaluation.batch import ItemResult
 from smokyquartz.evaluation.examination import Examined, as_file_name, plan_examination
-from smokyquartz.evaluation.model_files import find_model_files
+from smokyquartz.evaluation.model_files import find_model_files, model_of_run
 from smokyquartz.evaluation.scores import Scores, summarise
+from smokyquartz.locate import InRun
 from smokyquartz.progress import shown
 from smokyquartz.recipe.evaluate import Evaluate, Precision, Protocol
+from smokyquartz.reporting.findings import Finding, about_model, command_line
+from smokyquartz.reporting.stage import add_to_report
 from smokyquartz.store.entries import Store
 from smokyquartz.store.memo import Memo
 from smokyquartz.tasks.catalog import find_tasks
@@ -57,7 +60,8 @@ def evaluate(
     """Score runs, checkpoints (`RUN@PHASE:STEP`), model folders or Hub names.
 
     A task is a benchmark's name or a file, either with a form: `mmlu:cloze`, `notes.txt:bpb`.
-    Finished batches are kept in `out`, so the same call again resumes.
+    Finished batches are kept in `out`, so the same call again resumes. The scores of a run's
+    model are added to its report.
     """
     try:
         settings = Evaluate(
@@ -76,23 +80,42 @@ def evaluate(
         raise QuartzError(f"--{fault['loc'][0]} {fault['msg'].removeprefix('Input ')}.") from None
     if not (names := _listed(models)) or not settings.tasks:
         raise QuartzError("Give a model and a task, as in `quartz eval RUN --task mmlu`.")
-    folder = Path(out).absolute()
-    store = Store(folder / ".store")
+    with shown(progress):
+        in_runs = [*map(model_of_run, names)]  # as they are now: a build may go on meanwhile
+        with writing_to(Path(out)):
+            results = _score(names, settings, devices, Path(out))
+        for model, scored in zip(in_runs, results, strict=True):
+            if model:
+                add_to_report(model.run, _findings(model, settings, scored))
+    first, *others = (Evaluation(*pair, []) for pair in zip(names, results, strict=True))
+    return Evaluation(first.model, first.tasks, others)
+
+
+def _score(
+    names: Sequence[str], settings: Evaluate, devices: int | None, out: Path
+) -> list[dict[str, TaskResult]]:
+    store, protocol = Store(out.absolute() / ".store"), settings.protocol
     memo = Memo(store.root / "memo.json")
-    with shown(progress), tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch:
         files = [find_model_files(name, protocol, memo, Path(scratch)) for name in names]
-        found = find_tasks(settings.tasks, settings.data, Path.cwd(), memo)
-        loaded = [task.load() for task in found]
-        plans = [plan_examination(model, loaded, settings) for model in files]
-        store.root.mkdir(parents=True, exist_ok=True)
+        tasks = [task.load() for task in find_tasks(settings.tasks, settings.data, Path.cwd(), memo)]
+        plans = [plan_examination(model, tasks, settings) for model in files]
         memo.save()
         results = []
         for name, plan in zip(names, plans, strict=True):
-            own = folder / as_file_name(name)
-            done = plan.run(store, devices, name)
+            done, own = plan.run(store, devices, name), out / as_file_name(name)
             results.append({each.task.name: _result(each, own, protocol) for each in done})
-    first, *others = (Evaluation(*pair, []) for pair in zip(names, results, strict=True))
-    return Evaluation(first.model, first.tasks, others)
+    return results
+
+
+def _findings(model: InRun, settings: Evaluate, scored: dict[str, TaskResult]) -> list[Finding]:
+    options = settings.model_dump(exclude={"tasks", "data"}, exclude_defaults=True)
+    command, (name, phase) = command_line("eval", options), about_model(model)
+    keys = [field.name for field in fields(Scores)]
+    return [
+        Finding(command, task, name, {"scores": {key: vars(own)[key] for key in keys}}, phase)
+        for task, own in scored.items()
+    ]
 
 
 def _listed(given: Names) -> list[str]:

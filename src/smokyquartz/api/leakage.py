@@ -1,18 +1,23 @@
 """Ask whether a benchmark has leaked into a corpus or a model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from os import PathLike, fspath
 from pathlib import Path
 
 from smokyquartz.corpus import corpus_shards
 from smokyquartz.errors import QuartzError
+from smokyquartz.evaluation.model_files import model_of_run
+from smokyquartz.evaluation.stage import overlap_counts
 from smokyquartz.leaks.general import held_out_texts, passages
 from smokyquartz.leaks.loss_test import LossTest, loss_test
 from smokyquartz.lineage.exposure import Exposure
 from smokyquartz.lineage.origin import Origin
+from smokyquartz.locate import MODEL_CONFIG_FILE, in_run
 from smokyquartz.overlap.scan import Overlap, scan_corpus
 from smokyquartz.progress import shown
+from smokyquartz.reporting.findings import Finding, about_model, command_line
+from smokyquartz.reporting.stage import add_to_report
 from smokyquartz.schema import TRAIN
 from smokyquartz.store.entries import Entry
 from smokyquartz.store.memo import Memo
@@ -40,7 +45,7 @@ def leakage(
     task: Location,
     *,
     data: Location | None = None,
-    subjects: Sequence[str] = (),
+    subjects: str | Sequence[str] = (),
     limit: int | None = None,
     model: Location | None = None,
     general: Location | None = None,
@@ -55,39 +60,48 @@ def leakage(
     `run` may have no model yet, name a checkpoint as `RUN@PHASE:STEP`, or be only a model's folder
     or Hub name. `model` takes the place of the run's own. `general` is ordinary text, in place of
     the held-out documents, and `reference` a file of questions that the model cannot have seen.
+    What is found about a run is added to its report.
     """
     if limit is not None and limit < 1:
         raise QuartzError(f"--limit is {limit}. Give 1 or more, or leave it out.")
-    opened, model = _run_and_model(fspath(run), model, loss)
+    names = [subjects] if isinstance(subjects, str) else list(subjects)
+    opened, model = _run_and_model(fspath(run), fspath(model) if model else None, loss)
     if not model and (general or reference):
         raise QuartzError("--general and --reference are for the loss test, which needs a model.")
     corpus = opened.entry("dedup") if opened else None
-    overlap = trained_on = tested = None
+    own = model_of_run(model) if model == fspath(run) else None
     with shown(progress):
         whole = _load(fspath(task), data)
         if not whole.test:
             raise QuartzError(f"{whole.name} has no fixed items, so it cannot leak.")
-        chosen = select(whole, [subjects] if isinstance(subjects, str) else subjects, limit)
+        (chosen,), tested = select([whole], names, limit), None
         if model:
             unseen = _items(fspath(reference)) if reference else []
             tested = _test(model, chosen, _general_texts(general, corpus), unseen)
-        if opened and corpus:
-            with opened.beside_builds() as store, Workers(workers, store.scratch, cluster) as pool:
-                overlap = scan_corpus(Workshop(store, pool), corpus, [whole], [chosen])[whole.name]
-            if is_run(Path(run).expanduser()) and model in (None, fspath(run)):  # its last model
-                trained_on = _trained_on(opened, overlap)
+        if not (opened and corpus):
+            return Leakage(whole.name, None, None, tested, whole.notes)
+        with opened.beside_builds() as store, Workers(workers, store.scratch, cluster) as pool:
+            overlap = scan_corpus(Workshop(store, pool), corpus, [whole], [chosen])[whole.name]
+        is_last_model = is_run(Path(run).expanduser()) and model in (None, fspath(run))
+        trained_on = _trained_on(opened, overlap) if is_last_model else None
+
+        # Another model's loss says nothing of this run.
+        found = {"overlap": overlap_counts(overlap), "loss": own and tested and asdict(tested)}
+        options = {"subjects": names, "limit": limit, "general": general, "reference": reference}
+        name, rests_on = about_model(own) if own else ("", {})
+        rests_on["corpus"] = corpus.digest("corpus/")
+        command = command_line("leakage", options)
+        add_to_report(opened, [Finding(command, whole.name, name, found, rests_on)])
     return Leakage(whole.name, overlap, trained_on, tested, whole.notes)
 
 
-def _run_and_model(
-    given: str, model: Location | None, loss: bool
-) -> tuple[Run | None, Location | None]:
+def _run_and_model(given: str, model: str | None, loss: bool) -> tuple[Run | None, str | None]:
     """`RUN@PHASE:STEP` names both a corpus and a model."""
-    folders = [Path(name).expanduser() for name in (given, given.rpartition("@")[0] or given)]
-    run = next((Run(folder) for folder in folders if is_run(folder)), None)
+    folder, named = Path(given).expanduser(), in_run(given)
+    run = named.run if named else Run(folder) if is_run(folder) else None
     if not run and (model or not loss):
         raise QuartzError(f"{given} is not a run, so it has no corpus to scan.")
-    untrained = is_run(folders[0]) and not any(folders[0].glob("models/*/config.json"))
+    untrained = is_run(folder) and not any(folder.glob(f"models/*/{MODEL_CONFIG_FILE}"))
     return run, (model or (None if untrained else given)) if loss else None
 
 

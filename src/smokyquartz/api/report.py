@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
+from smokyquartz.errors import writing_to
 from smokyquartz.reporting.outputs import open_outputs
 from smokyquartz.reporting.page import report_page
 from smokyquartz.reporting.stage import REPORT_FILE, make_report
+from smokyquartz.store.files import write_whole
 from smokyquartz.store.run import Run
 
 
@@ -23,14 +25,10 @@ def report(run: str | PathLike[str], out: str | PathLike[str] | None = None) -> 
     the middle of a build.
     """
     opened = Run(Path(run))
-    if out is not None:
-        outputs = open_outputs(opened)
-        page = report_page(outputs)
-        Path(out).parent.mkdir(parents=True, exist_ok=True)
-        Path(out).unlink(missing_ok=True)  # it may be a link to a stored file
-        Path(out).write_text(page, "utf-8", "replace")
-        return Report(Path(out), [*outputs.stages])
-    opened.entry("clean")  # first, since locking a folder makes it a run
-    with opened.locked():
-        make_report(opened, outputs := open_outputs(opened))
-    return Report(Path(run, REPORT_FILE), [*outputs.stages])
+    if out is None:
+        return Report(Path(run, REPORT_FILE), [*make_report(opened).stages])
+    outputs = open_outputs(opened)
+    page = report_page(outputs)
+    with writing_to(Path(out)):
+        write_whole(Path(out), page)
+    return Report(Path(out), [*outputs.stages])

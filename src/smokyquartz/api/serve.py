@@ -18,15 +18,20 @@ class Explorer:
     """A running server. It ends with `close`, with its `with` block, or with the program."""
 
     def __init__(self, server: Server) -> None:
-        self.url = f"http://127.0.0.1:{server.server_address[1]}/"
+        self.url = server.url  # with a secret: whoever has it can read the run
         self._server = server
         self._thread = threading.Thread(target=server.serve_forever, args=[0.1], daemon=True)
         self._thread.start()
 
+    def __repr__(self) -> str:
+        return f"<Explorer at {self.url} >"  # the space keeps `>` out of a notebook's link
+
     def wait(self) -> None:
+        """Block until it is closed."""
         self._thread.join()
 
     def close(self) -> None:
+        """Stop serving, and free the port."""
         self._server.shutdown()
         self._server.server_close()
 

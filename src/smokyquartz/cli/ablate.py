@@ -14,7 +14,8 @@ Without = Annotated[
     list[str] | None,
     typer.Option(
         metavar="NAME[,NAME]",
-        help="A variant without a source, group, rule or edit, or dedup or cleaning. Repeatable.",
+        help="A variant without a source, group, rule, edit or function, or without dedup, masking "
+        "or cleaning. Repeatable.",
     ),
 ]
 Set = Annotated[

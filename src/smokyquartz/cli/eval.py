@@ -1,19 +1,15 @@
 """`quartz eval`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
 
 import smokyquartz
 from smokyquartz.cli.shell import AsJson, show
+from smokyquartz.cli.task_options import Data, Limit, Subjects, comma_list
 
-if TYPE_CHECKING:
-    from rich.console import RenderableType
-
-    from smokyquartz.api.evaluate import Evaluation
-
-_MODELS = "Runs, checkpoints (RUN@PHASE:STEP), model folders or Hub names."
+_MODELS = "Runs, RUN@PHASE, checkpoints (RUN@PHASE:STEP), model folders or Hub names."
 _TASKS = (
     "mmlu, cmmlu, ceval, bbh, longbench, narrativeqa, needle or a file of questions. Other forms "
     "are EXAM:cloze, bbh:cot and, for bits per byte, PATH:bpb. Repeat it, or use commas."
@@ -26,18 +22,11 @@ def _count(help: str, default: str) -> typer.models.OptionInfo:
 
 
 def evaluate(
-    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help=_MODELS)],
+    models: Annotated[list[str], typer.Argument(metavar="MODEL", help=_MODELS)],
     task: Annotated[list[str], typer.Option(metavar="T", help=_TASKS)],
-    data: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="DIR", help="The official downloads, unpacked.", show_default="fetch them"
-        ),
-    ] = None,
-    subjects: Annotated[
-        str, typer.Option(metavar="A,B", help="Names or globs.", show_default="all")
-    ] = "",
-    limit: Annotated[int | None, _count("The first items of each subject.", "all")] = None,
+    data: Data = None,
+    subjects: Subjects = "",
+    limit: Limit = None,
     protocol: Annotated[
         Literal["official", "lm-eval"], typer.Option(help="Whose prompts and marking.")
     ] = "official",
@@ -69,11 +58,13 @@ def evaluate(
 
     Example: quartz eval runs/demo HuggingFaceTB/SmolLM2-135M --task mmlu:cloze,cmmlu --limit 20
     """
+    from smokyquartz.cli.score_summary import evaluation_view
+
     result = smokyquartz.evaluate(
         models,
-        [name for given in task for name in ([given] if Path(given).exists() else _split(given))],
+        [name for given in task for name in ([given] if Path(given).exists() else comma_list(given))],
         data=data,
-        subjects=_split(subjects),
+        subjects=comma_list(subjects),
         limit=limit,
         protocol=protocol,
         shots=shots,
@@ -83,25 +74,6 @@ def evaluate(
         devices=devices,
         out=out,
     )
-    show(result, as_json, _render)
+    show(result, as_json, evaluation_view)
 
 
-def _split(names: str) -> list[str]:
-    return [name.strip() for name in names.split(",") if name.strip()]
-
-
-def _render(result: "Evaluation") -> "RenderableType":
-    from rich.console import Group
-
-    from smokyquartz.cli.score_summary import score_summary
-    from smokyquartz.cli.tables import unbroken
-
-    models = [result, *result.others]
-    scores = {each.model: {name: vars(t) for name, t in each.tasks.items()} for each in models}
-    folders = [next(iter(each.tasks.values())).file.parent for each in models]
-    first = next(iter(result.tasks.values()))
-    return Group(
-        score_summary(scores),
-        f"Protocol {first.protocol}, in {first.precision}. Each item's prompt and output:",
-        *(unbroken(f"  {folder}") for folder in folders),
-    )

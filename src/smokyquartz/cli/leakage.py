@@ -1,30 +1,22 @@
 """`quartz leakage`."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 import smokyquartz
 from smokyquartz.cli.shell import AsJson, Cluster, WorkerCount, show
-
-if TYPE_CHECKING:
-    from rich.console import RenderableType
-
-    from smokyquartz.api.leakage import Leakage
+from smokyquartz.cli.task_options import Data, Limit, Subjects, comma_list
 
 
 def leakage(
     run: Annotated[
-        str, typer.Argument(metavar="RUN", help="A run, or a model's folder or Hub name.")
+        str, typer.Argument(metavar="RUN", help="A run, RUN@PHASE[:STEP], or a model's folder or Hub name.")
     ],
-    task: Annotated[str, typer.Option(metavar="T", help="A benchmark, or a file of questions.")],
-    data: Annotated[
-        str | None, typer.Option(metavar="DIR", help="The official download, unpacked.")
-    ] = None,
-    subjects: Annotated[str, typer.Option(metavar="A,B", help="Only these subjects.")] = "",
-    limit: Annotated[
-        int | None, typer.Option(metavar="N", help="Only each subject's first test items.")
-    ] = None,
+    task: Annotated[str, typer.Option(metavar="T", help="One benchmark, or a file of questions.")],
+    data: Data = None,
+    subjects: Subjects = "",
+    limit: Limit = None,
     model: Annotated[
         str | None, typer.Option(metavar="M", help="Test this model in place of the run's.")
     ] = None,
@@ -34,7 +26,7 @@ def leakage(
     ] = None,
     reference: Annotated[
         str | None,
-        typer.Option(metavar="FILE", help="Like questions that the model cannot have seen."),
+        typer.Option(metavar="FILE", help="Questions like the task's that the model cannot have seen."),
     ] = None,
     no_loss: Annotated[bool, typer.Option("--no-loss", help="Only scan the corpus.")] = False,
     workers: WorkerCount = None,
@@ -45,11 +37,13 @@ def leakage(
 
     Example: quartz leakage runs/first --task cmmlu --data downloads/cmmlu
     """
+    from smokyquartz.cli.leakage_view import leakage_view
+
     result = smokyquartz.leakage(
         run,
         task,
         data=data,
-        subjects=[name.strip() for name in subjects.split(",") if name.strip()],
+        subjects=comma_list(subjects),
         limit=limit,
         model=model,
         general=general,
@@ -58,10 +52,4 @@ def leakage(
         workers=workers,
         cluster=cluster,
     )
-    show(result, as_json, _render)
-
-
-def _render(result: "Leakage") -> "RenderableType":
-    from smokyquartz.cli.leakage_view import leakage_view
-
-    return leakage_view(result)
+    show(result, as_json, leakage_view)

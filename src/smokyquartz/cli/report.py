@@ -1,17 +1,12 @@
 """`quartz report`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 import smokyquartz
 from smokyquartz.cli.shell import AsJson, show
-
-if TYPE_CHECKING:
-    from rich.console import RenderableType
-
-    from smokyquartz.api.report import Report
 
 
 def report(
@@ -26,12 +21,7 @@ def report(
 
     Example: quartz report runs/demo
     """
-    show(smokyquartz.report(run, out), as_json, _render)
-
-
-def _render(made: "Report") -> "RenderableType":
-    from rich.console import Group
-
     from smokyquartz.cli.tables import unbroken
 
-    return Group(f"The report shows {', '.join(made.stages)}:", unbroken(f"  {made.file}"))
+    made = smokyquartz.report(run, out)
+    show(made, as_json, lambda _: unbroken(f"{made.file} shows {', '.join(made.stages)}."))

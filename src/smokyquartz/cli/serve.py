@@ -23,8 +23,11 @@ def serve(
 
     Example: quartz serve runs/demo
     """
+    from smokyquartz.cli.tables import unbroken
+
     with smokyquartz.serve(run, port=port, build_index=build_index) as explorer:
-        show({"url": explorer.url}, as_json, lambda _: f"Open {explorer.url} (Ctrl-C stops it).")
+        line = unbroken(f"Open {explorer.url} (Ctrl-C stops it).")
+        show({"url": explorer.url}, as_json, lambda _: line)
         sys.stdout.flush()
         with suppress(KeyboardInterrupt):
             explorer.wait()

@@ -1,6 +1,7 @@
 """How text is given to a model and taken from it. No torch."""
 
 from collections.abc import Collection
+from functools import cache
 from pathlib import Path
 
 from smokyquartz import progress
@@ -12,7 +13,7 @@ from smokyquartz.sources.conversations import Turn
 from smokyquartz.store.files import Json
 from smokyquartz.tokenizer.chat import ChatTemplate, own_template
 from smokyquartz.tokenizer.engine import Tokenizer
-from smokyquartz.tokenizer.stage import find_tokenizer
+from smokyquartz.tokenizer.engine import find_tokenizer
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 _USUAL_CONTEXT = 2048  # for a model that states none
@@ -39,17 +40,17 @@ class Dialect:
         self.chat = ChatTemplate(tokenizer) if chats else None
         if self.chat:
             self.ends.add(self.chat.end)
-        self._bytes = [tokenizer.token_bytes(number) for number in range(tokenizer.size)]
+        self._bytes = cache(tokenizer.token_bytes)
 
     def text(self, tokens: list[int]) -> str:
         """Up to the first end of text, and without markers."""
         end = next((at for at, token in enumerate(tokens) if token in self.ends), None)
-        text = b"".join(map(self._bytes.__getitem__, tokens[:end])).decode("utf-8", "replace")
+        text = b"".join(map(self._bytes, tokens[:end])).decode("utf-8", "replace")
         return text if self.tokenizer.is_byte_level else text.removeprefix(" ")
 
     def spell(self, tokens: list[int]) -> str:
         """A prompt as the model sees it, markers and all."""
-        parts = (self._bytes[token] or self.tokenizer.spelling(token).encode() for token in tokens)
+        parts = (self._bytes(token) or self.tokenizer.spelling(token).encode() for token in tokens)
         return b"".join(parts).decode("utf-8", "replace")
 
 

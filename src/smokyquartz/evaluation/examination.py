@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from smokyquartz.errors import QuartzError, suggestion
+from smokyquartz.errors import QuartzError
 from smokyquartz.evaluation.batch import ITEMS, ITEMS_FILE, Batch, ItemResult, batches
 from smokyquartz.evaluation.dialect import Dialect
 from smokyquartz.evaluation.lengths import to_measure
@@ -24,7 +24,7 @@ from smokyquartz.store.entries import Entry, Store
 from smokyquartz.store.files import Json, digest_json
 from smokyquartz.store.spec import Spec
 from smokyquartz.store.stage import Job, Workshop
-from smokyquartz.tasks.items import Task, matches, select
+from smokyquartz.tasks.items import Task, select
 from smokyquartz.workers import Workers
 
 if TYPE_CHECKING:
@@ -94,20 +94,11 @@ def plan_examination(model: ModelFiles, tasks: Sequence[Task], settings: Evaluat
     scoring = Scoring(**settings.model_dump(include=set(Scoring.model_fields)))
     dialect = Dialect(model.folder, scoring)
     wholes = [to_measure(task, dialect) for task in tasks]
-    jobs = []
-    for whole, chosen in zip(wholes, choose(wholes, settings), strict=True):
+    jobs, selected = [], select(wholes, settings.subjects, settings.limit)
+    for whole, chosen in zip(wholes, selected, strict=True):
         own = batches(whole, chosen, scoring)
         jobs.append((chosen, [Job(_spec(model, scoring, b), b, b.size) for b in own]))
     return Examination(model, scoring, jobs)
-
-
-def choose(tasks: Sequence[Task], settings: Evaluate) -> list[Task]:
-    """Each subject that is asked for must be in one of the tasks."""
-    known = dict.fromkeys(item.subject for task in tasks for item in task.test)
-    for name in settings.subjects:
-        if not any(matches(subject, name) for subject in known):
-            raise QuartzError(f"There is no subject '{name}'. {suggestion(name, known)}")
-    return [select(task, settings.subjects, settings.limit) for task in tasks]
 
 
 def _spec(model: ModelFiles, scoring: Scoring, batch: Batch) -> Spec:

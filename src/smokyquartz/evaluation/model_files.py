@@ -1,14 +1,13 @@
 """Where the files of a model to evaluate are, and their digest. No torch."""
 
-import re
 import shutil
 import tempfile
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from smokyquartz.errors import QuartzError, suggestion
-from smokyquartz.locate import MODEL_CONFIG_FILE, find_model, model_config
+from smokyquartz.errors import QuartzError
+from smokyquartz.locate import MODEL_CONFIG_FILE, InRun, find_model, in_run, model_config
 from smokyquartz.recipe.evaluate import Protocol
 from smokyquartz.store.files import digest_file, digest_json, read_json
 from smokyquartz.store.memo import Memo
@@ -37,13 +36,19 @@ def find_model_files(name: str, protocol: Protocol, memo: Memo, scratch: Path) -
 
 def find_folders(name: str, protocol: Protocol, scratch: Path) -> tuple[Path, Path]:
     """Of a run, a model's folder, a Hub name, `RUN@PHASE`, or the checkpoint `RUN@PHASE:STEP`."""
-    named = re.fullmatch(r"(.+)@(.+?)(?::(\d+))?", name)
-    if named and not Path(name).exists() and is_run(run := Path(named[1]).expanduser()):
-        return _in_run(Run(run), named[2], named[3], scratch)
+    if named := model_of_run(name):
+        return _in_run(named, scratch)
     model_config(folder := find_model(name))
     if _wants_transformers(folder, protocol) and find_spec("transformers"):
         return _as_transformers_reads_it(folder, Path(tempfile.mkdtemp(dir=scratch))), folder
     return folder, folder
+
+
+def model_of_run(name: str) -> InRun | None:
+    """Which run's model `name` is, unless it is a model's own folder or a Hub name."""
+    if is_run(folder := Path(name).expanduser()):
+        return InRun(Run(folder), find_model(name).name, None)
+    return in_run(name)
 
 
 def _wants_transformers(folder: Path, protocol: Protocol) -> bool:
@@ -72,20 +77,18 @@ def _as_transformers_reads_it(folder: Path, copy: Path) -> Path:
     return copy
 
 
-def _in_run(run: Run, phase: str, step: str | None, scratch: Path) -> tuple[Path, Path]:
-    if phase not in run.last_phases:
-        hint = suggestion(phase, run.last_phases)
-        raise QuartzError(f"{run.folder} has no phase '{phase}'. {hint}")
+def _in_run(named: InRun, scratch: Path) -> tuple[Path, Path]:
+    run, phase, step = named
     finished = run.folder / "models" / phase
     if step is None and any(finished.glob("*.safetensors")):
         return finished, finished
     course = open_course(run, -1)
-    kept = {str(c.facts["step"]): c.folder for c in checkpoints_of(run.store, course.keys[phase])}
+    kept = {c.facts["step"]: c.folder for c in checkpoints_of(run.store, course.keys[phase])}
     if step not in kept:
+        state = "is not finished" if step is None else f"kept no checkpoint of step {step}"
         raise QuartzError(
-            f"The phase '{phase}' of {run.folder} "
-            f"{f'kept no checkpoint of step {step}' if step else 'is not finished'}. "
-            f"Write @{phase}:STEP with one of these steps: {', '.join(kept) or 'none yet'}."
+            f"The phase '{phase}' of {run.folder} {state}. "
+            f"Write @{phase}:STEP with one of these steps: {', '.join(map(str, kept)) or 'none yet'}."
         )
     folder = scratch / digest_json(str(kept[step]))
     describe_model(course, course.schedule.plan(phase), folder)

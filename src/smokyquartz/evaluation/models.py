@@ -149,8 +149,9 @@ class Model(Dialect):
         """Batches whose keys and values fit. Rows that are not packed may each need `copies`."""
         device, free = self._network.device, _CPU_CACHE_BYTES
         if device.type == "cuda":
-            total = torch.cuda.get_device_properties(device).total_memory
-            free = (total - torch.cuda.memory_allocated(device)) // 3
+            # Not by what is free at the moment: rounding, and so scores, would follow that.
+            held = self._network.weight_bytes + opening * self._network.bytes_per_token
+            free = (torch.cuda.get_device_properties(device).total_memory - held) // 3
         room = max(free // self._network.bytes_per_token, 1)
         if not self._network.is_packed:
             sizes = [copies * (size + opening) for size in sizes]

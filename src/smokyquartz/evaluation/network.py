@@ -17,6 +17,7 @@ from smokyquartz.model.sampling import Rows
 
 class Network(Protocol):
     device: torch.device
+    weight_bytes: int
     bytes_per_token: int  # of keys and values
     is_packed: bool  # whether rows of any lengths go together, on one copy of their opening
 
@@ -36,6 +37,7 @@ class LlamaNetwork:
     def __init__(self, model: Llama) -> None:
         self._opening, self._weight, shape = KVCache(model), model.output_weight, model.shape
         self.device = self._opening.device
+        self.weight_bytes = sum(weight.nbytes for weight in model.parameters())
         values = 2 * shape.layers * shape.kv_heads * shape.head_size
         self.bytes_per_token = values * working_type(self._weight).itemsize
 

@@ -36,6 +36,7 @@ class TransformersNetwork:
         )
         values = 2 * config.num_hidden_layers * config.hidden_size // sharing
         self.bytes_per_token = values * dtype.itemsize
+        self.weight_bytes: int = self._model.get_memory_footprint()
         self._opening: Any = None
 
     def hold(self, opening: list[int]) -> None:

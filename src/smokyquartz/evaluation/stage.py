@@ -8,7 +8,7 @@ from pathlib import Path
 from smokyquartz.errors import QuartzError, suggestion
 from smokyquartz.evaluation import examination
 from smokyquartz.evaluation.batch import ItemResult, batches
-from smokyquartz.evaluation.examination import Examination, choose, plan_examination
+from smokyquartz.evaluation.examination import Examination, plan_examination
 from smokyquartz.evaluation.lengths import foreseen
 from smokyquartz.evaluation.model_files import ModelFiles
 from smokyquartz.evaluation.scores import summarise
@@ -23,7 +23,7 @@ from smokyquartz.store.memo import Memo
 from smokyquartz.store.spec import Spec
 from smokyquartz.store.stage import Stage, Workshop
 from smokyquartz.tasks.catalog import TaskFiles, find_tasks
-from smokyquartz.tasks.items import Task
+from smokyquartz.tasks.items import Task, select
 
 VERSION = 1
 _FOLDER = "evaluation"
@@ -43,7 +43,8 @@ def check_evaluation(recipe: Recipe, memo: Memo) -> None:
 
     def read_all() -> bool:
         wholes = [foreseen(task.load(), contexts) for task in tasks]
-        for whole, chosen in zip(wholes, choose(wholes, settings), strict=True):
+        selected = select(wholes, settings.subjects, settings.limit)
+        for whole, chosen in zip(wholes, selected, strict=True):
             list(batches(whole, chosen, settings))
         return True
 
@@ -107,9 +108,13 @@ def _evaluate(
     found = {name: asdict(overlap) for name, overlap in overlaps.items()}
     write_json(out / _FOLDER / "scores.json", phases)
     write_json(out / _FOLDER / "overlap.json", found)
-    counts = {name: own | {"flagged": len(own["flagged"])} for name, own in found.items()}
+    counts = {name: overlap_counts(overlap) for name, overlap in overlaps.items()}
     # As it is read back from the manifest, where a tuple is a list.
     return Output({"phases": read_json(out / _FOLDER / "scores.json"), "overlap": counts}, parts)
+
+
+def overlap_counts(overlap: scan.Overlap) -> Json:
+    return vars(overlap) | {"flagged": len(overlap.flagged)}
 
 
 def _clean_scores(

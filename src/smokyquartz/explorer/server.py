@@ -1,6 +1,7 @@
-"""The explorer's server. It answers this machine's own browser, and only reads."""
+"""The explorer's server. It answers a browser that has its secret address, and only reads."""
 
 import re
+import secrets
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -50,6 +51,9 @@ class Server(ThreadingTCPServer):
     def __init__(self, folder: Path, port: int, open_model: OpenModel) -> None:
         self._open = partial(Site, folder, open_model)
         self._site, self._turn = self._open(), threading.Lock()
+        # Every user of the machine can reach the port. The secret is in the path and not in a
+        # cookie, which a browser would send to their servers' ports too.
+        self.root = f"/{secrets.token_urlsafe(16)}"
         try:
             super().__init__(("127.0.0.1", port), _Handler)
         except OSError as error:
@@ -57,6 +61,10 @@ class Server(ThreadingTCPServer):
                 f"Cannot listen on port {port}: {error.strerror}. "
                 "Give another --port, or 0 for any free one."
             ) from error
+
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.server_address[1]}{self.root}/"
 
     def answer(self, method: str, path: str, form: str) -> tuple[HTTPStatus, str | Redirect]:
         status, problem = HTTPStatus.NOT_FOUND, "There is no such page."
@@ -86,7 +94,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         if self._is_welcome():
-            path, _, query = self.path.partition("?")
+            path, _, query = self._page.partition("?")
             self._send(*self.server.answer("GET", path, query))
 
     def do_POST(self) -> None:
@@ -95,15 +103,21 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_error(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, explain="Trace the text in parts")
         elif self._is_welcome():
             form = self.rfile.read(int(length)).decode(errors="replace")
-            self._send(*self.server.answer("POST", self.path, form))
+            self._send(*self.server.answer("POST", self._page, form))
+
+    @property
+    def _page(self) -> str:
+        return self.path.removeprefix(self.server.root)
 
     def _is_welcome(self) -> bool:
         """Another site may link to a page, and do no more. Refuses the request if it is not."""
         ours = self.headers.get("Sec-Fetch-Site", "none") in ("none", "same-origin")
         linked = self.command == "GET" and self.headers.get("Sec-Fetch-Dest") == "document"
-        if _OWN_HOST.fullmatch(" ".join(self.headers.get_all("Host", []))) and (ours or linked):
+        at_home = _OWN_HOST.fullmatch(" ".join(self.headers.get_all("Host", [])))
+        root = f"{self.server.root}/".encode()
+        if at_home and (ours or linked) and secrets.compare_digest(self.path.encode()[: len(root)], root):
             return True
-        self.send_error(HTTPStatus.FORBIDDEN, explain="Open the explorer at 127.0.0.1 or localhost")
+        self.send_error(HTTPStatus.FORBIDDEN, explain="Open the whole address that `serve` gave")
         return False
 
     def _send(self, status: HTTPStatus, result: str | Redirect) -> None:

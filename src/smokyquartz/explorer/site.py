@@ -27,7 +27,8 @@ class Redirect(NamedTuple):
 
 
 def address(page: str, /, **values: object) -> str:
-    return f"/{page}?{urlencode({k: v for k, v in values.items() if v is not None})}".rstrip("?")
+    """Relative, since all pages lie side by side under the server's secret."""
+    return f"./{page}?{urlencode({k: v for k, v in values.items() if v is not None})}".rstrip("?")
 
 
 def passage_address(record: str, start: int, text: str) -> str:

@@ -10,7 +10,8 @@ from smokyquartz.reporting.blocks import Listing, Table
 from smokyquartz.reporting.markdown import Part, document
 from smokyquartz.reporting.outputs import Outputs, Trained
 from smokyquartz.reporting.provenance import digest_lines
-from smokyquartz.reporting.scores import benchmark_tables, leakage_tables
+from smokyquartz.reporting.leakage import built_leakage
+from smokyquartz.reporting.scores import benchmark_tables
 from smokyquartz.reporting.training import held_out_table, phase_table
 
 DATA_CARD = "DATA_CARD.md"
@@ -69,7 +70,7 @@ def _scores(outputs: Outputs, phase: str) -> Iterator[Table]:
         yield held_out_table({phase: facts})
     if results := outputs.facts("evaluate", "phases").get(phase):
         yield from benchmark_tables({phase: results})
-        yield from leakage_tables(outputs, {phase: results})
+        yield from built_leakage(outputs, [phase])
 
 
 def _languages(model: Trained) -> str:

@@ -11,7 +11,8 @@ import pyarrow.parquet as pq
 
 from smokyquartz.cleaning.policy import Rule
 from smokyquartz.lineage.records import AUDIT_FILE
-from smokyquartz.store.entries import Entry
+from smokyquartz.reporting.findings import Finding, stored_findings
+from smokyquartz.store.entries import Entry, Store
 from smokyquartz.store.files import Json
 from smokyquartz.store.run import Run
 from smokyquartz.tokens.phases import PhasePlan
@@ -24,9 +25,9 @@ class Outputs:
     """`recipe` is in its public form. `course` is called only for a run that has trained."""
 
     def __init__(
-        self, recipe: Json, stages: Mapping[str, Entry], course: Callable[[], Course]
+        self, recipe: Json, stages: Mapping[str, Entry], course: Callable[[], Course], store: Store
     ) -> None:
-        self.recipe, self._course = recipe, course
+        self.recipe, self._course, self.store = recipe, course, store
         # With no tasks in the recipe, `evaluate` is finished and has nothing to show.
         self.stages = {
             n: stages[n] for n in _SHOWN if n in stages and any(stages[n].facts.values())
@@ -76,6 +77,15 @@ class Outputs:
         return rules
 
     @cached_property
+    def findings(self) -> list[Finding]:
+        """Those that are about this corpus and these models."""
+        if not (stored := stored_findings(self.store)) or "dedup" not in self.stages:
+            return []
+        present = {self.stages["dedup"].digest("corpus/")}
+        present |= {*self.course.phase_keys().values()} if "train" in self.stages else set()
+        return [found for found in stored if present.issuperset(found.rests_on.values())]
+
+    @cached_property
     def course(self) -> Course:
         return self._course()
 
@@ -112,4 +122,4 @@ def open_outputs(run: Run) -> Outputs:
     """With no recipe at hand."""
     names = dict.fromkeys(["clean", *(name for name in _SHOWN if name in run.note("current"))])
     stages = {name: run.entry(name) for name in names}
-    return Outputs(run.note("recipe"), stages, partial(open_course, run))
+    return Outputs(run.note("recipe"), stages, partial(open_course, run), run.store)

@@ -8,7 +8,8 @@ from smokyquartz.reporting.mix import mix_blocks
 from smokyquartz.reporting.outputs import Outputs
 from smokyquartz.reporting.provenance import provenance_blocks
 from smokyquartz.reporting.scorer import scorer_blocks
-from smokyquartz.reporting.scores import leakage_blocks, score_blocks
+from smokyquartz.reporting.leakage import leakage_blocks
+from smokyquartz.reporting.scores import score_blocks
 from smokyquartz.reporting.signals import signal_blocks
 from smokyquartz.reporting.tokenizer import tokenizer_blocks
 from smokyquartz.reporting.training import training_blocks

@@ -50,7 +50,7 @@ def data_digests(outputs: Outputs) -> dict[str, str]:
 
 def recipe_listing(outputs: Outputs) -> Listing:
     return Listing(
-        "The recipe, less credentials. A path outside its folder is cut to its last part.",
+        "The recipe. A URL, or a path outside its folder, is cut to its last part.",
         "toml",
         tomli_w.dumps(outputs.recipe),
     )

@@ -1,4 +1,4 @@
-"""A recipe as it may be published: with no credentials, and no place on anyone's machine."""
+"""A recipe as it may be published: with no credentials, and no place that is anyone's own."""
 
 import re
 from pathlib import PurePath
@@ -8,15 +8,11 @@ from smokyquartz.recipe import Recipe
 from smokyquartz.sources import remote
 from smokyquartz.store.files import Json
 
-_OUTSIDE = re.compile(r"/|~[^/]*/|file://|local://|(.*/)?\.\./")  # the recipe's own folder
+_OUTSIDE = re.compile(r"/|~[^/]*/|(.*/)?\.\./")  # the recipe's own folder
 _CHAIN = re.compile(r"::(?=[\w+.-]+:[/:]|[^@]*$)")  # one file system inside another
 _SIGNATURE = re.compile(r"[?#][^/]*=.*")  # `remote.public` leaves it where `?` may be a glob
-# A folder in a URL that looks random, as in a link that is shared by its secret. A commit does not.
-_TOKEN = re.compile(
-    r"(?<=[^/]/)(?![0-9a-f]{40}/)[^/]*?"
-    r"((?=[a-z]*\d+[a-z]+\d)[a-z\d]{12}|[a-z]{24}|[0-9a-f]{4}(-[0-9a-f]{4}){3})[^/]*(?=/)",
-    re.IGNORECASE,
-)
+# The Hub asks for a token. Anywhere else, the host or a folder may be a shared link's secret.
+_HUB = ("hf://", "https://huggingface.co/")
 
 
 def public_recipe(recipe: Recipe) -> Json:
@@ -27,16 +23,29 @@ def public_recipe(recipe: Recipe) -> Json:
 
 def public_place(text: str) -> str:
     """Any other text stays as it is, so no list of the keys that hold paths can be incomplete."""
-    if remote.is_url(text):
-        if len(links := _CHAIN.split(text)) > 1:
-            return "::".join(map(public_place, links))
-        text = _TOKEN.sub("…", _SIGNATURE.sub("", remote.public(text)))
-    return f"…/{PurePath(text).name}" if _OUTSIDE.match(text) else text
+    if not remote.is_url(text):
+        return f"…/{PurePath(text).name}" if _OUTSIDE.match(text) else text
+    if len(links := _CHAIN.split(text)) > 1:
+        return "::".join(map(public_place, links))
+    url = _SIGNATURE.sub("", remote.public(text))
+    if url.startswith(_HUB):
+        return url
+    # With no suffix, the last part is a folder. With no slash before it, it is a host.
+    file = re.search(r"://.*/([^/]*[.*][^/]*)$", url)
+    return f"…/{file[1]}" if file else "…"
 
 
 def _public_value(value: Any) -> Any:
     if isinstance(value, dict):
-        return {public_place(key): _public_value(item) for key, item in value.items()}
+        return {
+            public_place(key): item if _is_licence(key, item) else _public_value(item)
+            for key, item in value.items()
+        }
     if isinstance(value, list | tuple):
         return [*map(_public_value, value)]
     return public_place(value) if isinstance(value, str) else value
+
+
+def _is_licence(key: str, value: object) -> bool:
+    """It is written to be published, and is often a URL."""
+    return key == "license" and isinstance(value, str)

@@ -3,11 +3,15 @@
 Every build works out these keys, so what draws and writes is imported only when it has to run.
 """
 
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
-from smokyquartz.reporting.outputs import Outputs
-from smokyquartz.store.entries import Entry, Output, Store
+from smokyquartz import progress
+from smokyquartz.errors import QuartzError
+from smokyquartz.reporting.findings import Finding, keep
+from smokyquartz.reporting.outputs import Outputs, open_outputs
+from smokyquartz.store.entries import Entry, Output
 from smokyquartz.store.files import digest_json
 from smokyquartz.store.run import Run
 from smokyquartz.store.spec import Spec
@@ -18,14 +22,30 @@ REPORT_FILE = "report.html"
 
 
 def report_stage(outputs: Outputs) -> Stage:
-    return Stage(_spec("report", outputs), lambda shop, out: _write(outputs, shop.store, out))
+    return Stage(_report_spec(outputs), lambda _, out: _write(outputs, out))
 
 
-def make_report(run: Run, outputs: Outputs) -> None:
-    """Outside a build, for whichever stages are finished. The run must be locked."""
-    if not run.store.find(spec := _spec("report", outputs)):
-        run.store.make(spec, partial(_write, outputs, run.store))
-    publish_report(run, outputs)
+def make_report(run: Run) -> Outputs:
+    """Outside a build, for whichever stages are finished."""
+    run.entry("clean")  # first, since locking a folder makes it a run
+    with run.locked():
+        _page(outputs := open_outputs(run))
+        publish_report(run, outputs)
+    return outputs
+
+
+def add_to_report(run: Run, findings: Iterable[Finding]) -> None:
+    """A run that is read-only or in the middle of a build costs no command its result."""
+    try:
+        with run.beside_builds() as store:
+            for finding in findings:
+                keep(finding, store)
+        if (run.folder / REPORT_FILE).exists():
+            with run.locked():
+                run.publish(REPORT_FILE, _page(open_outputs(run)))
+            progress.say(f"Added to the {REPORT_FILE} of {run.folder.name}")
+    except QuartzError as error:
+        progress.say(f"The {REPORT_FILE} of {run.folder.name} stays as it was: {error}")
 
 
 def publish_report(run: Run, outputs: Outputs) -> None:
@@ -34,26 +54,36 @@ def publish_report(run: Run, outputs: Outputs) -> None:
     The models get their cards even from a build that stops short of the report.
     """
     run.take_note(recipe=outputs.recipe)  # for `open_outputs`
-    run.publish(REPORT_FILE, *filter(None, [run.store.find(_spec("report", outputs))]))
+    run.publish(REPORT_FILE, *filter(None, [run.store.find(_report_spec(outputs))]))
     if "train" in outputs.stages:
-        run.publish("models", *outputs.stages["train"].parts, _cards(outputs, run.store))
+        run.publish("models", *outputs.stages["train"].parts, _cards(outputs))
 
 
-def _spec(name: str, outputs: Outputs) -> Spec:
+def _inputs(outputs: Outputs) -> dict[str, str]:
     inputs = {f"the output of {stage}": entry.spec.key for stage, entry in outputs.stages.items()}
     if trained := outputs.stages.get("train"):  # under one key, other devices give other weights
         inputs["the output of train"] = trained.digest()
-    return Spec(name, VERSION, {}, {"the recipe": digest_json(outputs.recipe), **inputs})
+    return {"the recipe": digest_json(outputs.recipe), **inputs}
 
 
-def _write(outputs: Outputs, store: Store, folder: Path) -> Output:
+def _report_spec(outputs: Outputs) -> Spec:
+    found = {"what eval and leakage found": digest_json(outputs.findings)}
+    return Spec("report", VERSION, {}, _inputs(outputs) | (found if outputs.findings else {}))
+
+
+def _page(outputs: Outputs) -> Entry:
+    spec = _report_spec(outputs)
+    return outputs.store.find(spec) or outputs.store.make(spec, partial(_write, outputs))
+
+
+def _write(outputs: Outputs, folder: Path) -> Output:
     from smokyquartz.reporting.page import report_page
 
     (folder / REPORT_FILE).write_text(report_page(outputs), "utf-8", "replace")
-    return Output({}, [_cards(outputs, store)] if "train" in outputs.stages else [])
+    return Output({}, [_cards(outputs)] if "train" in outputs.stages else [])
 
 
-def _cards(outputs: Outputs, store: Store) -> Entry:
+def _cards(outputs: Outputs) -> Entry:
     def write(folder: Path) -> Output:
         from smokyquartz.reporting.cards import write_cards
 
@@ -62,4 +92,5 @@ def _cards(outputs: Outputs, store: Store) -> Entry:
             write_cards(outputs, plan.name, plan.steps, weights, folder / "models" / plan.name)
         return Output({})
 
-    return store.find(spec := _spec("report-cards", outputs)) or store.make(spec, write)
+    spec = Spec("report-cards", VERSION, {}, _inputs(outputs))
+    return outputs.store.find(spec) or outputs.store.make(spec, write)

@@ -126,6 +126,8 @@ def _find(given: str, data: str | None, folder: Path, memo: Memo) -> TaskFiles:
         hint = suggestion(given, known)
         if name in long_texts.COLUMNS:
             hint = f"Write --task longbench --subjects {name}."
+        elif name.partition(",")[0] in known:
+            hint = "Give one task to each `leakage`, and a list in a recipe or in Python."
         elif path.is_dir():
             hint = f"For bits per byte on that folder, write {name}:bpb."
         raise QuartzError(f"'{given}' is neither a benchmark nor a file of questions. {hint}")

@@ -56,10 +56,21 @@ class Task(Content):
         return [item for name, items in self.splits.items() if name != "test" for item in items]
 
 
-def select(task: Task, subjects: Sequence[str], limit: int | None) -> Task:
-    """The subjects that match a name or a glob, with the first `limit` test items of each."""
+def select(tasks: Sequence[Task], subjects: Sequence[str], limit: int | None) -> list[Task]:
+    """The subjects that match a name or a glob, with the first `limit` test items of each.
+
+    Each name must match in some task, and each task must have a match.
+    """
+    known = dict.fromkeys(item.subject for task in tasks for item in task.test)
+    for name in subjects:
+        if not any(_matches(subject, name) for subject in known):
+            raise QuartzError(f"There is no subject '{name}'. {suggestion(name, known)}")
+    return [_selected(task, subjects, limit) for task in tasks]
+
+
+def _selected(task: Task, subjects: Sequence[str], limit: int | None) -> Task:
     known = dict.fromkeys(item.subject for item in task.test)
-    wanted = {s for s in known if not subjects or any(matches(s, name) for name in subjects)}
+    wanted = {s for s in known if not subjects or any(_matches(s, name) for name in subjects)}
     if not wanted:
         raise QuartzError(
             f"{task.name} has no subject '{subjects[0]}'. {suggestion(subjects[0], known)}"
@@ -72,5 +83,5 @@ def select(task: Task, subjects: Sequence[str], limit: int | None) -> Task:
     return replace(task, splits=splits | {"test": test})
 
 
-def matches(subject: str, name: str) -> bool:
+def _matches(subject: str, name: str) -> bool:
     return subject == name or fnmatchcase(subject, name)

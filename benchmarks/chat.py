@@ -14,8 +14,7 @@ from transformers import PreTrainedTokenizerFast
 import smokyquartz
 from smokyquartz.sources.conversations import Turn, turns_of
 from smokyquartz.tokenizer.chat import ChatTemplate
-from smokyquartz.tokenizer.engine import Tokenizer
-from smokyquartz.tokenizer.stage import find_tokenizer
+from smokyquartz.tokenizer.engine import Tokenizer, find_tokenizer
 from smokyquartz.tokens.conversations import fitting, pack
 
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"

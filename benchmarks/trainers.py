@@ -14,8 +14,7 @@ from smokyquartz.model.llama import Llama
 from smokyquartz.model.shape import Shape, to_config
 from smokyquartz.recipe.training import Training
 from smokyquartz.store.run import Run
-from smokyquartz.tokenizer.engine import Tokenizer
-from smokyquartz.tokenizer.stage import tokenizer_file
+from smokyquartz.tokenizer.engine import Tokenizer, tokenizer_file
 from smokyquartz.tokens.phases import PhasePlan
 from smokyquartz.tokens.shards import Packed, read_pieces, token_shards
 from smokyquartz.training.course import plan_course

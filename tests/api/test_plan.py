@@ -42,6 +42,13 @@ def test_before_any_build_the_figures_are_estimates(project):
     assert not (project / "new").exists()
 
 
+def test_a_source_that_no_mix_names_is_pointed_out(project):
+    assert plan(project / "recipe.toml").left_out == []
+    edit(project / "recipe.toml", "code = 0.5, ", "")
+    (sentence,) = plan(project / "recipe.toml").left_out
+    assert sentence.startswith("No phase trains on 'code'.")
+
+
 def test_a_plan_warns_of_steps_at_stake_and_sees_what_a_refused_build_stored(project):
     edit(project / "recipe.toml", "english = 300", "english = 299")
     early = plan(project / "recipe.toml", project / "run")

@@ -13,6 +13,7 @@ from smokyquartz.model.attention import within_documents
 from smokyquartz.model.folder import load_llama, load_shape
 from smokyquartz.store.run import Run
 from smokyquartz.tokens import planning
+from smokyquartz.training import stage
 from smokyquartz.training.course import open_course
 
 ONE_PHASE = RECIPE[: RECIPE.rindex("[[phases]]")]
@@ -150,6 +151,21 @@ def test_only_the_first_step_of_all_unrounds_a_model_in_bf16(started):
     assert torch.equal(ours.bfloat16(), theirs)
     assert (ours != theirs).float().mean() > 0.99
     assert weights(run) == weights(run, "next")
+    phases = Run(run).entry("train").facts["phases"]
+    assert phases["base"]["validation_before"] == phases["base"]["validation"]
+    assert "validation_before" not in phases["next"]
+
+
+def test_a_model_that_is_replaced_during_the_build_is_not_trained(started, monkeypatch):
+    def replace_and_train(*arguments):
+        model = AutoModelForCausalLM.from_pretrained(started / "llama", dtype=torch.float32)
+        model.save_pretrained(started / "llama")
+        return train_stage(*arguments)
+
+    train_stage = stage._train
+    monkeypatch.setattr(stage, "_train", replace_and_train)
+    with pytest.raises(QuartzError, match=r"model\.start changed during the build"):
+        train(started, "more")
 
 
 @pytest.mark.parametrize(

@@ -21,15 +21,14 @@ from smokyquartz.tokens.mixing import Supply
 from smokyquartz.tokens.phases import PhasePlan
 from smokyquartz.tokens.planning import plan_phases
 from smokyquartz.tokens.shards import token_type
-from smokyquartz.training.cost import Cost, Device, cost_of, device_to_plan_for
-from smokyquartz.training.course import left_out_conversations, phase_shape
+from smokyquartz.training.cost import Cost, Device, cost_of, device_to_plan_for, disk_for
+from smokyquartz.training.course import left_out, phase_shape
 from smokyquartz.training.history import abandoned_steps
 from smokyquartz.training.parallel.layout import Layout
 
+NOT_BUILT = "not built yet"
 _PARQUET_SHARE = 0.45  # of the text's size
 _NODE_DEVICES = 8
-# For each parameter and phase: two whole checkpoints, about ten of weights alone, and the model.
-_CHECKPOINT_BYTES = 2 * 12 + 10 * 4 + 4
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,7 @@ class Plan:
     phases: list[PhasePlan]
     costs: dict[str, Cost]  # by phase
     sources: dict[str, SourceUse]
-    left_out: list[str]  # what each phase cannot take of its conversations
+    left_out: list[str]  # sources that no phase reads, and conversations that do not fit
 
 
 def plan(
@@ -110,11 +109,11 @@ def plan(
         device=device,
         memory_bytes=max(cost.memory_bytes for cost in costs.values()),
         days=sum(cost.days for cost in costs.values()),
-        disk_bytes=int(each * tokens) + len(phases) * _CHECKPOINT_BYTES * shape.parameters,
+        disk_bytes=int(each * tokens) + sum(disk_for(p, shape, recipe.monitoring) for p in phases),
         phases=phases,
         costs=costs,
         sources=sources,
-        left_out=left_out_conversations(phases, supplies),
+        left_out=left_out(phases, supplies),
     )
 
 
@@ -124,10 +123,10 @@ def _survey(recipe: Recipe, run: Run | None) -> tuple[dict[str, str | None], dic
     done: dict[str, Entry] = {}
     for name, prepare in STAGES.items():
         if not (run and is_run(run.folder)):
-            stages[name] = "not built yet"
+            stages[name] = NOT_BUILT
         elif len(done) < len(stages):
             unsure = "only if its input or its settings change"
-            stages[name] = unsure if run.last_spec(name) else "not built yet"
+            stages[name] = unsure if run.last_spec(name) else NOT_BUILT
         elif entry := run.store.find(spec := prepare(recipe, run, done).spec):
             stages[name], done[name] = None, entry
         else:

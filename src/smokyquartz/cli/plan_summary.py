@@ -6,14 +6,17 @@ from rich.console import RenderableType, group
 from rich.filesize import decimal
 
 from smokyquartz.amounts import brief, counted
-from smokyquartz.api.plan import Plan
+from smokyquartz.api.plan import NOT_BUILT, Plan
 from smokyquartz.cli.tables import table, warning
 
 
 @group()
 def plan_summary(plan: Plan) -> Iterator[RenderableType]:
-    stages = ((name, reason or "no, it is finished") for name, reason in plan.stages.items())
-    yield table(["stage", "would it run, and why"], [], stages)
+    if set(plan.stages.values()) == {NOT_BUILT}:
+        yield "Every stage would run. To compare with what a run has finished, give --out."
+    else:
+        stages = ((name, reason or "no, it is finished") for name, reason in plan.stages.items())
+        yield table(["stage", "would it run, and why"], [], stages)
     yield ""
     phases = (
         (
@@ -48,7 +51,8 @@ def plan_summary(plan: Plan) -> Iterator[RenderableType]:
     yield table(["phase", "layout"], ["memory", "time"], costs)
     yield ""
     yield f"{brief(plan.parameters)} parameters, with a vocabulary of {plan.vocabulary:,}."
-    yield f"About {_time(plan.days)} on {_hardware(plan)}, and {decimal(plan.disk_bytes)} of disk."
+    yield f"The training steps take about {_time(plan.days)} on {_hardware(plan)}."
+    yield f"The run takes up to about {decimal(plan.disk_bytes)} of disk."
     if plan.device.kind == "cpu":
         yield "To plan for GPUs, give --devices."
     if plan.estimated:

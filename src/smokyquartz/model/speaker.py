@@ -15,8 +15,7 @@ from smokyquartz.model.cache import KVCache
 from smokyquartz.model.device import best_device
 from smokyquartz.model.folder import load_llama, load_shape
 from smokyquartz.model.sampling import Sampler, continuation
-from smokyquartz.tokenizer.engine import Tokenizer
-from smokyquartz.tokenizer.stage import find_tokenizer
+from smokyquartz.tokenizer.engine import Tokenizer, find_tokenizer
 
 
 @dataclass(frozen=True)

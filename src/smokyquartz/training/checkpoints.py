@@ -23,15 +23,18 @@ from smokyquartz.store.files import Json, describe, link
 from smokyquartz.store.spec import Spec
 from smokyquartz.tokens.phases import PhasePlan
 from smokyquartz.training.course import Course
-from smokyquartz.training.history import checkpoints_name, checkpoints_of
+from smokyquartz.training.history import (
+    WHOLE_CHECKPOINTS,
+    checkpoints_name,
+    checkpoints_of,
+    steps_between_kept,
+)
 from smokyquartz.training.metrics import METRICS_FILE, write_metrics
 from smokyquartz.training.parallel.team import Team
 from smokyquartz.training.state import is_optimizer_file, snapshot
 
 _VERSION = 1
-_WHOLE = 2  # the second is there in case the newest is damaged
 _LEAST_SECONDS_APART, _MOST_TIME_SHARE = 20, 0.05
-_KEPT_IN_A_PHASE, _LEAST_STEPS_APART = 10, 10
 _POLL_SECONDS = 0.02
 
 
@@ -41,9 +44,7 @@ class Checkpoints:
     def __init__(self, store: Store, course: Course, plan: PhasePlan, team: Team) -> None:
         self._store, self._course, self._plan, self._team = store, course, plan, team
         self._every = course.training.monitoring.checkpoint_steps
-        self._keep_every = course.training.monitoring.keep_steps or max(
-            -(-plan.steps // _KEPT_IN_A_PHASE), _LEAST_STEPS_APART
-        )
+        self._keep_every = steps_between_kept(plan, course.training.monitoring)
         self._due_at = time.monotonic() + _LEAST_SECONDS_APART
         self._writer, self._failed = ThreadPoolExecutor(1), threading.Event()
         self._saving: Future[None] | None = None
@@ -110,14 +111,14 @@ class Checkpoints:
 
     def _thin_out(self) -> None:
         saved = checkpoints_of(self._store, self._course.keys[self._plan.name])
-        for entry in [entry for entry in saved if entry.facts["whole"]][:-_WHOLE]:
+        for entry in [entry for entry in saved if entry.facts["whole"]][:-WHOLE_CHECKPOINTS]:
             if entry.facts["keep"] == "all":
                 continue
             if entry.facts["keep"] == "weights":
                 files = {n: f for n, f in entry.files.items() if not is_optimizer_file(Path(n))}
                 facts = entry.facts | {"whole": False}
                 self._enter(entry.spec.name, entry.folder, files, facts, link)
-            self._store.discard(entry)
+            self._store.delete(entry.address)
 
     def _enter(
         self,

@@ -1,4 +1,4 @@
-"""The memory and the time that a phase takes on some devices. Nothing here needs torch."""
+"""The memory, time and disk that a phase takes on some devices. Nothing here needs torch."""
 
 import math
 import os
@@ -9,7 +9,9 @@ import loky
 
 from smokyquartz.errors import QuartzError
 from smokyquartz.model.shape import Shape
+from smokyquartz.recipe.training import Monitoring
 from smokyquartz.tokens.phases import PhasePlan
+from smokyquartz.training.history import WHOLE_CHECKPOINTS, steps_between_kept
 from smokyquartz.training.parallel.layout import Layout, fit, memory_per_device, step_flops
 
 _GPU_TFLOPS, _GPU_GB = 989, 80  # an H100 in dense bf16
@@ -42,8 +44,17 @@ def device_to_plan_for(
         )
     if devices or figures or any(Path("/dev").glob("nvidia[0-9]*")):
         return Device("cuda", int((device_gb or _GPU_GB) * 1e9), tflops or _GPU_TFLOPS, mfu)
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return Device("cpu", memory, round(loky.cpu_count() * _CORE_TFLOPS, 2), mfu)
+    return Device("cpu", host_memory(), round(loky.cpu_count() * _CORE_TFLOPS, 2), mfu)
+
+
+def host_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def disk_for(plan: PhasePlan, shape: Shape, monitoring: Monitoring) -> int:
+    """Checkpoints with AdamW's moments, earlier ones of weights alone, and the model: all fp32."""
+    kept = plan.steps // steps_between_kept(plan, monitoring)
+    return 4 * shape.parameters * (3 * min(WHOLE_CHECKPOINTS, plan.steps) + kept + 1)
 
 
 def cost_of(plan: PhasePlan, shape: Shape, layout: Layout, device: Device) -> Cost:

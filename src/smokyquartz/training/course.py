@@ -123,9 +123,15 @@ def phase_shape(first: Shape, plan: PhasePlan) -> Shape:
     )
 
 
-def left_out_conversations(plans: Sequence[PhasePlan], supplies: Mapping[str, Supply]) -> list[str]:
-    """A sentence for each phase and source that has any."""
-    return [
+def left_out(plans: Sequence[PhasePlan], supplies: Mapping[str, Supply]) -> list[str]:
+    """A sentence for each source that no phase reads, and for conversations that do not fit."""
+    read = {source for plan in plans for source, share in plan.source_shares.items() if share}
+    unread = [
+        f"No phase trains on '{source}'. To change that, name it or its group in a mix."
+        for source in supplies
+        if source not in read
+    ]
+    return unread + [
         f"The phase '{plan.name}' leaves out {count:,} of the {len(lengths):,} conversations of "
         f"'{source}', which do not fit. A context of {lengths.max() - 1:,} holds the longest."
         for plan in plans

@@ -6,9 +6,8 @@ from pathlib import Path
 
 from smokyquartz.model.shape import save_config
 from smokyquartz.tokenizer.chat import ChatTemplate, own_template
-from smokyquartz.tokenizer.engine import Tokenizer
+from smokyquartz.tokenizer.engine import Tokenizer, tokenizer_file
 from smokyquartz.tokenizer.folder import write_config
-from smokyquartz.tokenizer.stage import tokenizer_file
 from smokyquartz.tokens.phases import PhasePlan
 from smokyquartz.training.course import Course
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from smokyquartz.model.device import best_device
 from smokyquartz.model.folder import copy_weights, load_llama
 from smokyquartz.store.entries import Output
+from smokyquartz.store.files import Json
 from smokyquartz.tokens.phases import PhasePlan
 from smokyquartz.training.course import Course
 from smokyquartz.training.description import describe_model
@@ -27,11 +28,14 @@ def write_model_folder(course: Course, plan: PhasePlan, trained: Path, out: Path
     write_llama_folder(course, plan, trained, folder)
     with (folder / METRICS_FILE).open("w") as file:
         write_metrics(file, history)
-    totals = {
+    totals: Json = {
         "parameters": shape.parameters,
         "tokens": course.schedule.tokens(plan.name),
         "skipped_steps": sum("skipped" in metrics for metrics in history),
     }
+    before = history[0].get("before", {})
+    if before.get("held_out_digest") == history[-1]["held_out_digest"]:
+        totals["validation_before"] = before["validation"]
     return Output(history[-1] | totals)
 
 

@@ -5,11 +5,21 @@ from typing import NamedTuple
 
 from smokyquartz import progress
 from smokyquartz.errors import QuartzError
+from smokyquartz.recipe.training import Monitoring
 from smokyquartz.store.entries import Entry, Store
 from smokyquartz.store.files import Json
 from smokyquartz.store.run import Run
 from smokyquartz.store.spec import Spec
-from smokyquartz.training.course import Course, left_out_conversations
+from smokyquartz.tokens.phases import PhasePlan
+from smokyquartz.training.course import Course, left_out
+
+WHOLE_CHECKPOINTS = 2  # the second is there in case the newest is damaged
+_KEPT_IN_A_PHASE, _LEAST_STEPS_APART = 10, 10
+
+
+def steps_between_kept(plan: PhasePlan, monitoring: Monitoring) -> int:
+    """Between the checkpoints whose weights stay for good."""
+    return monitoring.keep_steps or max(-(-plan.steps // _KEPT_IN_A_PHASE), _LEAST_STEPS_APART)
 
 
 def checkpoints_name(phase_key: str) -> str:
@@ -98,7 +108,7 @@ def record_training(run: Run, course: Course, done: Mapping[str, Entry]) -> None
     stages = {name: spec.to_json() for name, spec in _specs(course, done).items()}
     training = {"phases": course.phase_keys(), "keys": course.keys, "stages": stages}
     if course.phase_keys() != run.last_phases:
-        for sentence in left_out_conversations(course.schedule.plans, course.schedule.supplies):
+        for sentence in left_out(course.schedule.plans, course.schedule.supplies):
             progress.say(sentence)
     run.take_note(trainings=[*run.note("trainings")[:-1], training | course.outline()])
 

@@ -3,7 +3,6 @@
 import gc
 import time
 from collections.abc import Callable
-from threading import Event
 
 import torch
 
@@ -17,13 +16,14 @@ from smokyquartz.training.course import Course
 from smokyquartz.training.feed import Batch, batches
 from smokyquartz.training.metrics import mostly_skipped, read_metrics
 from smokyquartz.training.optimizer import new_optimizer
-from smokyquartz.training.order import Order, noting_sigterm
+from smokyquartz.training.order import Order
 from smokyquartz.training.parallel.sharding import meta_stage, place
 from smokyquartz.training.parallel.team import Team
 from smokyquartz.training.peak import peak_flops
 from smokyquartz.training.speed import speed_up
 from smokyquartz.training.state import fill_first_weights, fill_optimizer, fill_weights
 from smokyquartz.training.step import train_step
+from smokyquartz.training.stop import Stop, noting_stop
 from smokyquartz.training.validation import Validation
 
 _REPLAYED_STEPS = 20  # about as far back as the optimizers' averages remember
@@ -32,14 +32,14 @@ _REPLAYED_STEPS = 20  # about as far back as the optimizers' averages remember
 def train(
     course: Course, order: Order, store: Store, team: Team, report: Callable[[Json], None]
 ) -> None:
-    """Train until the phase ends, it diverges or SIGTERM comes, and `report` each step's metrics.
+    """Train until the phase ends, it diverges or is stopped, and `report` each step's metrics.
 
     All processes return together, after the last checkpoint is in the store.
     """
     keep_freed_memory()
     try:
-        with noting_sigterm() as sigterm:
-            _train(course, order, store, team, report, sigterm)
+        with noting_stop() as stop:
+            _train(course, order, store, team, report, stop)
             team.sum(0)
     except torch.OutOfMemoryError as error:
         raise QuartzError(
@@ -57,7 +57,7 @@ def _train(
     store: Store,
     team: Team,
     report: Callable[[Json], None],
-    sigterm: Event,
+    stop: Stop,
 ) -> None:
     plan = course.schedule.plan(order.phase)
     model, optimizer, history = _restore(course, order, team)
@@ -68,6 +68,9 @@ def _train(
     usual = max(plan.steps // 10, affordable, 1)
     validate_every = course.training.monitoring.validation_steps or usual
 
+    # Whether a published model gains from more training shows only against its own scores.
+    before = validation.measure(model) if order.weights and _is_first(course, order) else None
+
     with Checkpoints(store, course, plan, team) as checkpoints:
         started = time.monotonic()
         for step, batch in zip(steps, batches(course, plan, steps, team), strict=True):
@@ -75,6 +78,8 @@ def _train(
                 model, optimizer, batch.parts, plan.rate(step), team
             )
             metrics |= _tally(batch, team, time.monotonic() - started, peak)
+            if before and step == 1:
+                metrics["before"] = before
             if order.step and not order.whole and step == steps[0]:
                 metrics["optimizer_rebuilt"] = True
             if change := plan.change_at(step):
@@ -87,11 +92,11 @@ def _train(
             report(metrics)
             if mostly_skipped(history, plan.steps):
                 break
-            stop, save = team.sum(sigterm.is_set(), checkpoints.due(step))
+            stopping, save = team.sum(stop.asked, checkpoints.due(step))
             started = time.monotonic()
-            if stop or save:
+            if stopping or save:
                 checkpoints.save(model, optimizer, history)
-            if stop:
+            if stopping:
                 break
 
 
@@ -104,7 +109,7 @@ def _restore(
     tokens = (plan.steps - order.step) * plan.batch_tokens
     speed_up(model, tokens // layout.stage_devices, team.device)
     place(model, team)
-    if order.weights and (order.step or plan != course.schedule.plans[0]):
+    if order.weights and not _is_first(course, order):
         fill_weights(model, order.weights, team)
     else:
         fill_first_weights(model, order.weights, course.training.seed, team)
@@ -117,6 +122,11 @@ def _restore(
         for batch in batches(course, plan, replayed, team):
             train_step(model, optimizer, batch.parts, 0.0, team)
     return model, optimizer, history
+
+
+def _is_first(course: Course, order: Order) -> bool:
+    """Whether no step of the whole course has been trained yet."""
+    return not order.step and order.phase == course.schedule.plans[0].name
 
 
 def _tally(batch: Batch, team: Team, seconds: float, peak: float) -> Json:

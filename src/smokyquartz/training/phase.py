@@ -1,6 +1,5 @@
 """See one phase through: where it goes on from, on which devices, and what the user is shown."""
 
-import os
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ from smokyquartz.store.entries import Entry
 from smokyquartz.store.files import Json
 from smokyquartz.store.run import Run
 from smokyquartz.tokens.phases import PhasePlan
+from smokyquartz.training.cost import host_memory
 from smokyquartz.training.course import Course
 from smokyquartz.training.dashboards import dashboards
 from smokyquartz.training.history import checkpoints_of
@@ -26,11 +26,12 @@ from smokyquartz.training.metrics import (
     read_metrics,
     write_metrics,
 )
-from smokyquartz.training.order import Order, noting_sigterm
+from smokyquartz.training.order import Order
 from smokyquartz.training.parallel.crew import run_crew
 from smokyquartz.training.parallel.layout import Layout, fit, memory_per_device
 from smokyquartz.training.parallel.team import Team
 from smokyquartz.training.parallel.torchrun import lead, torchrun_job
+from smokyquartz.training.stop import noting_stop
 
 _SURELY_TOO_MUCH = 1.2  # times the memory that there is
 
@@ -48,8 +49,10 @@ def train_phase(
         history = read_metrics(last.folder)
         rebuilt = "" if order.whole else ", with the optimizer's state rebuilt"
         progress.say(f"train {plan.name}: going on after step {order.step:,}{rebuilt}")
+    elif weights and weights == course.start:
+        progress.say(f"train {plan.name}: loading model.start, and measuring its held-out loss")
 
-    with noting_sigterm() as sigterm, _reporting(course, plan, run, history) as report:
+    with noting_stop() as stop, _reporting(course, plan, run, history) as report:
         if job := torchrun_job():
             lead(job, run, order, report)
         elif layout.devices > 1:
@@ -59,12 +62,12 @@ def train_phase(
     if mostly_skipped(history, plan.steps):
         raise diverged(plan.name, len(history))
     last = _last_checkpoint(course, plan, run)
-    if sigterm.is_set() or not last or last.facts["step"] < plan.steps:
+    if stop.asked or not last or last.facts["step"] < plan.steps:
         progress.say(
-            f"train {plan.name}: stopped by SIGTERM with {last.facts['step'] if last else 0:,} "
-            "steps saved. Run the command again to go on."
+            f"train {plan.name}: stopped with {last.facts['step'] if last else 0:,} steps saved. "
+            "Run the command again to go on."
         )
-        raise SystemExit(128 + signal.SIGTERM)
+        raise KeyboardInterrupt if stop.by_ctrl_c else SystemExit(128 + signal.SIGTERM)
     return last.folder
 
 
@@ -79,7 +82,7 @@ def _fitted(layout: Layout, course: Course, plan: PhasePlan) -> Layout:
     shape, device, here = course.shape(plan), best_device(), layout.devices // layout.nodes
     kind, bf16 = device.type, Team(device).dtype == torch.bfloat16
     if kind == "cpu":
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // here
+        memory = host_memory() // here
     elif here > (present := torch.cuda.device_count()):
         raise QuartzError(f"{here} processes need a GPU each, and this machine shows {present}.")
     else:

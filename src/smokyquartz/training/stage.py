@@ -3,10 +3,12 @@
 from functools import partial
 from pathlib import Path
 
+from smokyquartz.errors import QuartzError
 from smokyquartz.store.entries import Entry, Output
 from smokyquartz.store.run import Run
 from smokyquartz.store.spec import Spec
 from smokyquartz.store.stage import Stage, Workshop
+from smokyquartz.tokenizer.stage import weights_digest
 from smokyquartz.training.course import Course
 from smokyquartz.training.history import finished_models, model_name
 from smokyquartz.training.parallel.layout import Layout
@@ -35,11 +37,19 @@ def _train(course: Course, run: Run, layout: Layout, workshop: Workshop, _: Path
             if finished := finished_models(run.store, key):
                 trained = _folder(finished[0])
             else:
-                before = _folder(models[-1]) if models else course.start
+                before = _folder(models[-1]) if models else _start(course, run)
                 trained = train_phase(course, plan, before, run, layout)
             model = run.store.make(spec, partial(write_model_folder, course, plan, trained))
         models.append(model)
     return Output({"phases": {m.spec.settings["name"]: m.facts for m in models}}, models)
+
+
+def _start(course: Course, run: Run) -> Path | None:
+    """Its weights were digested for the key before the corpus was encoded, maybe hours ago."""
+    folder = course.start
+    if folder and weights_digest(folder, run.memo) != course.tokenizer.facts["start"]["weights"]:
+        raise QuartzError("model.start changed during the build. Run the command again.")
+    return folder
 
 
 def _folder(model: Entry) -> Path:

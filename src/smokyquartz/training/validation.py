@@ -14,8 +14,7 @@ from smokyquartz.model.loss import token_losses
 from smokyquartz.schema import VALIDATION
 from smokyquartz.shuffle import shuffled
 from smokyquartz.store.files import Json, digest_json
-from smokyquartz.tokenizer.engine import Tokenizer
-from smokyquartz.tokenizer.stage import tokenizer_file
+from smokyquartz.tokenizer.engine import Tokenizer, tokenizer_file
 from smokyquartz.tokens.phases import PhasePlan
 from smokyquartz.tokens.shards import NO_LOSS, Piece, TokenShard, read_pieces, token_shards
 from smokyquartz.training.course import Course

@@ -18,6 +18,8 @@ from smokyquartz.pipeline import run_stages
 from smokyquartz.recipe import load_recipe
 from smokyquartz.store.run import Run
 from smokyquartz.training import loop
+from smokyquartz.training.course import open_course
+from smokyquartz.training.history import checkpoints_of
 from smokyquartz.training.parallel import crew
 from smokyquartz.training.parallel.layout import Layout
 
@@ -86,6 +88,25 @@ def test_sigterm_saves_the_last_step_and_one_process_goes_on_from_it(untrained, 
         build(untrained / "recipe.toml", untrained / "run", progress=False)
     assert metrics(untrained / "run")[:-1] == before
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+@pytest.mark.parametrize(("presses", "saved"), [(1, [1]), (2, [])])
+def test_ctrl_c_saves_the_step_unless_it_comes_twice(untrained, monkeypatch, presses, saved):
+    train_step = loop.train_step
+
+    def interrupted(*arguments):
+        for _ in range(presses):
+            signal.raise_signal(signal.SIGINT)
+        return train_step(*arguments)
+
+    monkeypatch.setattr(loop, "train_step", interrupted)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        build(untrained / "recipe.toml", untrained / "run", progress=False)
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+    run = Run(untrained / "run")
+    checkpoints = checkpoints_of(run.store, open_course(run).keys["base"])
+    assert [entry.facts["step"] for entry in checkpoints] == saved
 
 
 def test_a_killed_job_leaves_no_process_and_no_lock(untrained):

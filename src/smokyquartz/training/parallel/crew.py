@@ -17,8 +17,9 @@ import loky
 
 from smokyquartz.errors import QuartzError
 from smokyquartz.store.files import Json
-from smokyquartz.training.order import Order, noting_sigterm
+from smokyquartz.training.order import Order
 from smokyquartz.training.parallel.torchrun import take_part
+from smokyquartz.training.stop import Stop, noting_stop
 
 _TICK_SECONDS = 0.1
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -27,12 +28,12 @@ Members = dict[Connection, "subprocess.Popen[bytes]"]
 
 
 def run_crew(folder: Path, order: Order, report: Callable[[Json], None]) -> None:
-    """The first failure ends them all. SIGTERM is passed on, and they save before they end."""
+    """The first failure ends them all. A signal to stop is passed on, and they save first."""
     count = order.layout.devices
     usual = {"OMP_NUM_THREADS": str(max(loky.cpu_count() // count, 1))}
     usual |= {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
     members: Members = {}
-    with noting_sigterm() as sigterm, ExitStack() as stack:
+    with noting_stop() as stop, ExitStack() as stack:
         board = Path(stack.enter_context(tempfile.TemporaryDirectory()), "board")
         for rank in range(count):
             ours, theirs = Pipe()
@@ -47,13 +48,13 @@ def run_crew(folder: Path, order: Order, report: Callable[[Json], None]) -> None
                 )
             members[stack.enter_context(ours)] = stack.enter_context(member)
             stack.callback(member.kill)
-        _watch(members, sigterm, report)
+        _watch(members, stop, report)
 
 
-def _watch(members: Members, sigterm: threading.Event, report: Callable[[Json], None]) -> None:
+def _watch(members: Members, stop: Stop, report: Callable[[Json], None]) -> None:
     running, unwarned = list(members), list(members.values())
     while running:
-        while sigterm.is_set() and unwarned:
+        while stop.asked and unwarned:
             unwarned.pop().terminate()
         for connection in wait(running, _TICK_SECONDS):
             assert isinstance(connection, Connection)
@@ -61,7 +62,7 @@ def _watch(members: Members, sigterm: threading.Event, report: Callable[[Json], 
                 message = connection.recv()
             except EOFError:
                 running.remove(connection)
-                if members[connection].wait() == -signal.SIGTERM and sigterm.is_set():
+                if members[connection].wait() == -signal.SIGTERM and stop.asked:
                     return  # before its first step or after the last save, so nothing is lost
                 _check_alive(members)
                 continue

@@ -49,4 +49,6 @@ def _trace(model: Path, text: str) -> Trace:
     from smokyquartz.api.trace import trace
     from smokyquartz.lineage.spans import MOST_CHARACTERS
 
-    return trace(model.parent.parent, text[-MOST_CHARACTERS:], model=model.name)
+    return trace(
+        model.parent.parent, text[-MOST_CHARACTERS:], model=model.name, spans=3, documents=2
+    )

@@ -1,5 +1,7 @@
 """Tensors in safetensors files, read a part at a time."""
 
+import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
@@ -11,14 +13,15 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from smokyquartz.errors import QuartzError
-
 
 def save_tensors(tensors: dict[str, Tensor], file: Path) -> None:
     try:
         save_file(tensors, file, {"format": "pt"})
-    except SafetensorError as error:  # it hides the system's error, such as a full disk
-        raise QuartzError(f"Cannot write {file.name}: {error}. Finished steps are kept.") from error
+    except SafetensorError as error:
+        # The system's error, such as a full disk, is only in its text.
+        if number := re.search(r"\(os error (\d+)\)", str(error)):
+            raise OSError(int(number[1]), os.strerror(int(number[1])), str(file)) from error
+        raise
 
 
 class StoredTensors:

@@ -15,7 +15,8 @@ from smokyquartz.training.course import Course
 def describe_model(course: Course, plan: PhasePlan, folder: Path) -> None:
     """Write the tokenizer, any chat template and the configs into `folder`, made if missing."""
     tokenizer = Tokenizer(tokenizer_file(course.tokenizer))
-    shutil.copytree(tokenizer.file.parent, folder, dirs_exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(tokenizer.file, folder / tokenizer.file.name)
     config, ends = tokenizer.config.copy(), [tokenizer.end]
     config.pop("chat_template", None)  # a borrowed tokenizer's says nothing of this model
     if plan.chat or (course.training.model.start and own_template(tokenizer)):

@@ -214,7 +214,7 @@ def test_the_command_shares_the_work_and_gives_the_same_items(tiny_model, unifor
     mmlu = json.loads(done.stdout)["tasks"]["mmlu"]
     alone = evaluate(tiny_model, "mmlu", data=data, out=tmp_path / "alone", progress=False)
     assert mmlu["items"] == [vars(item) for item in alone.tasks["mmlu"].items]
-    assert mmlu["items"] == pq.read_table(mmlu["file"]).to_pylist()
+    assert mmlu["items"] == pq.read_table(tmp_path / mmlu["file"]).to_pylist()
     assert mmlu["micro"] == pytest.approx(
         sum(i["prediction"] == i["answer"] for i in mmlu["items"]) / 12
     )

@@ -10,6 +10,10 @@ from pathlib import Path
 class QuartzError(Exception):
     """Its message names the cause and the fix. The command prints it with no traceback."""
 
+    def _render_traceback_(self) -> list[str]:
+        """What IPython and Jupyter show."""
+        return [f"QuartzError: {self}"]
+
 
 def suggestion(given: str, known: Iterable[str]) -> str:
     """The sentence that follows "unknown ...": the nearest name, or else all of them."""
@@ -26,7 +30,7 @@ def writing_to(place: Path) -> Iterator[None]:
         yield
     except OSError as error:
         whole = place.absolute()
-        file = Path(str(error.filename or place)).absolute()
+        file = Path(str(error.filename2 or error.filename or place)).absolute()
         # Or else it is a raw file or a cache that failed.
         is_ours = file.is_relative_to(whole) or whole.is_relative_to(file)
         if error.errno in (errno.ENOSPC, errno.EDQUOT):

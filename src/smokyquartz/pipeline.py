@@ -132,7 +132,8 @@ def run_stages(
                         "would wait for it. First run `quartz build RECIPE --out "
                         f"{run.folder} --until encode`, without torchrun."
                     )
-                progress.say(f"Running {name} ({reason})")
+                if name != "evaluate" or recipe.evaluate.tasks:
+                    progress.say(f"Running {name}" + f" ({reason})" * bool(run.last_spec(name)))
                 entry = run.store.make(stage.spec, partial(stage.run, Workshop(run.store, workers)))
             done[name] = entry
             reports[name] = StageReport(reason, time.monotonic() - started, entry.facts)

@@ -1,5 +1,6 @@
 """Progress bars. Stages report work here; it is drawn only inside `shown()`."""
 
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,7 +32,7 @@ class Bar:
     def update(self, done: float, note: str = "") -> None:
         self.done, self._note = done, note
         console, now = _console.get(), time.monotonic()
-        if console and not _redraws(console) and now - self._logged > _LOG_EVERY_SECONDS:
+        if console and not console.is_interactive and now - self._logged > _LOG_EVERY_SECONDS:
             self._logged = now
             console.print(Text(f"{self.label}: {self._status()}"), soft_wrap=True)
 
@@ -51,14 +52,13 @@ class Bar:
         return row
 
 
-def _redraws(console: Console) -> bool:
-    return console.is_interactive or console.is_jupyter
-
-
 @contextmanager
 def shown(enabled: bool = True) -> Iterator[None]:
     """Draw on stderr whatever is reported inside this block."""
-    token = _console.set(Console(stderr=True, highlight=False) if enabled else None)
+    # A notebook gets the lines that a log gets. It can redraw only with a widget installed.
+    redraws = None if sys.stderr and sys.stderr.isatty() else False
+    console = Console(stderr=True, highlight=False, force_jupyter=False, force_interactive=redraws)
+    token = _console.set(console if enabled else None)
     try:
         yield
     finally:
@@ -69,7 +69,7 @@ def shown(enabled: bool = True) -> Iterator[None]:
 def track(label: str, total: float, unit: str = BYTES, done: float = 0) -> Iterator[Bar]:
     """A bar with rate and time left, which goes away when the block ends."""
     bar, console = Bar(label, total, unit, done), _console.get()
-    if console and _redraws(console):
+    if console and console.is_interactive:
         with Live(bar, console=console, transient=True, redirect_stdout=False):
             yield bar
     else:

@@ -2,7 +2,9 @@
 
 import gc as garbage
 import os
+import re
 import sys
+from typing import Annotated
 
 import typer
 
@@ -40,8 +42,29 @@ for command in (
     *(demo, init, inspect, clean, plan, build, generate, chat, evaluate, leakage),
     *(trace, why, batch, verify, ablate, report, serve, export, gc),
 ):
-    app.command("eval" if command is evaluate else None)(command)
-app.add_typer(tokenizer, name="tokenizer")
+    # Left to itself, Typer cuts a sentence that is longer than the line.
+    sentence = re.split(r"(?<=\.)\s", command.__doc__ or "")[0]
+    app.command("eval" if command is evaluate else None, short_help=sentence)(command)
+app.add_typer(tokenizer, name="tokenizer", short_help=tokenizer.info.help)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        from smokyquartz.store.record import FORMAT
+
+        print(f"Smoky Quartz {version('smokyquartz')}, which writes runs of format {FORMAT}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the release and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

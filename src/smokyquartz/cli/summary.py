@@ -20,18 +20,14 @@ def summary(build: Build) -> Iterator[RenderableType]:
     yield corpus_summary(facts["clean"], facts.get("dedup"))
     if phases := facts.get("train", {}).get("phases"):
         yield ""
-        yield _training(phases, facts["encode"]["sources"])
+        yield from _training(phases, facts["encode"]["sources"])
     yield ""
     if scores := facts.get("evaluate", {}).get("phases"):
         yield score_summary(scores)
         yield from _leaks(facts["evaluate"])
-    for name, phase in facts.get("train", {}).get("phases", {}).items():
-        if count := phase["skipped_steps"]:
-            yield warning(
-                f"{name}: skipped {counted(count, 'step')} with a loss that was not finite."
-            )
     yield from _short_budgets(facts.get("tokenizer", {}).get("parts", {}))
-    if ran := [f"{name} {r.seconds:.1f} s" for name, r in build.stages.items() if r.reason]:
+    shown = {name: r for name, r in build.stages.items() if name != "evaluate" or scores}
+    if ran := [f"{name} {r.seconds:.1f} s" for name, r in shown.items() if r.reason]:
         yield f"Built: {', '.join(ran)}."
     else:
         yield "Nothing to build: every stage is finished."
@@ -39,19 +35,28 @@ def summary(build: Build) -> Iterator[RenderableType]:
         yield unbroken(f"  {build.run / folder}: {content}")
 
 
-def _training(phases: Json, sources: Json) -> RenderableType:
-    last = list(phases.values())[-1]["validation"]
-    rows = []
-    for name, source in sources.items():
-        trained = sum(phase["tokens"].get(name, 0) for phase in phases.values())
-        figures = (
-            brief(source["tokens"]),
-            brief(trained),
-            f"{trained / max(source['tokens'], 1):.2f}",
+def _training(phases: Json, sources: Json) -> Iterator[RenderableType]:
+    first, last = (list(phases.values())[end] for end in (0, -1))
+    scores = {
+        "loss before": (first.get("validation_before"), "loss"),  # of a model that it starts from
+        "held-out loss": (last["validation"], "loss"),
+        "bits/byte": (last["validation"], "bits_per_byte"),
+    }
+    scores = {title: score for title, score in scores.items() if score[0]}
+    trained = {name: sum(p["tokens"].get(name, 0) for p in phases.values()) for name in sources}
+    rows = [
+        (
+            *(name, brief(source["tokens"]), brief(trained[name])),
+            f"{trained[name] / max(source['tokens'], 1):.2f}",
+            *(f"{own[name][key]:.3f}" if name in own else "" for own, key in scores.values()),
         )
-        scores = [f"{last[name][key]:.3f}" for key in ("loss", "bits_per_byte") if name in last]
-        rows.append((name, *figures, *scores))
-    return table(["source"], ["tokens", "trained on", "epochs", "held-out loss", "bits/byte"], rows)
+        for name, source in sources.items()
+    ]
+    yield table(["source"], ["tokens", "trained on", "epochs", *scores], rows)
+    for name, phase in phases.items():
+        if count := phase["skipped_steps"]:
+            steps = counted(count, "step")
+            yield warning(f"{name}: skipped {steps} with a loss that was not finite.")
 
 
 def _leaks(evaluated: Json) -> Iterator[RenderableType]:

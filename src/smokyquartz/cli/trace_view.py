@@ -3,9 +3,10 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 
-from rich.console import RenderableType, group
-from rich.padding import Padding
+from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult, group
 from rich.text import Text
 
 from smokyquartz.amounts import counted
@@ -16,6 +17,10 @@ from smokyquartz.progress import printable
 from smokyquartz.schema import TRAIN
 
 _SHORT_CHARACTERS = 240
+# A line may break after each of these: a wide character with its closing marks, or a word.
+_WORD = re.compile(
+    r"(?:[\u2e80-\U0003ffff][，。、；：？！”）》]*|[^\s\u2e80-\U0003ffff]{1,40}|\s)\s*"
+)
 
 
 def one_line(text: str, most: int | None = _SHORT_CHARACTERS) -> str:
@@ -26,8 +31,31 @@ def one_line(text: str, most: int | None = _SHORT_CHARACTERS) -> str:
     return printable(text)
 
 
-def indented(line: RenderableType, depth: int = 2) -> RenderableType:
-    return Padding(line, (0, 0, 0, depth), expand=False)
+def indented(text: Text | str, depth: int = 2) -> RenderableType:
+    return _Indented(Text.assemble(text), depth)
+
+
+@dataclass
+class _Indented:
+    """Rich would break a line only at a space, which Chinese does not have, and pad it."""
+
+    text: Text
+    depth: int
+
+    def __rich_console__(self, _: Console, options: ConsoleOptions) -> RenderResult:
+        width = options.max_width - self.depth
+        for line in self.text.split(allow_blank=True):
+            line.expand_tabs()
+            breaks, used = [], 0
+            for word in _WORD.finditer(line.plain):
+                if used and used + cell_len(word[0].rstrip()) > width:
+                    breaks.append(word.start())
+                    used = 0
+                used += cell_len(word[0])
+            for part in line.divide(breaks):
+                indented = Text.assemble(" " * self.depth, part, no_wrap=True, overflow="ignore")
+                indented.rstrip()
+                yield indented
 
 
 @group()
@@ -61,17 +89,19 @@ def batch_view(batch: Batch, full: bool) -> Iterator[RenderableType]:
     tokens = Counter[str]()
     for each in batch.documents:
         tokens[each.source] += each.tokens
-        place = f"characters {each.start:,}-{each.end:,}, {counted(each.tokens, 'token')}"
-        line = unbroken(one_line(each.id, None))
-        line.stylize("cyan")
-        yield line.append(f"  {place}", "dim")
-        yield indented(Text(printable(each.text) if full else one_line(each.text)))
     shares = ", ".join(f"{name} {n / tokens.total():.0%}" for name, n in tokens.most_common())
     pieces = counted(len(batch.documents), "piece")
-    yield Text(printable(f"\nStep {batch.step} of {batch.phase}: {pieces}; {shares}."), "bold")
+    yield Text(printable(f"Step {batch.step} of {batch.phase}: {pieces}; {shares}."), "bold")
     if not (metrics := batch.metrics):
         yield "It has not been trained yet."
     elif "skipped" in metrics:
         yield warning("It was skipped: its loss or gradient was not finite.")
     else:
         yield f"Loss {metrics['loss']:.4f}, gradient norm {metrics['gradient_norm']:.3f}."
+    yield ""
+    for each in batch.documents:
+        place = f"characters {each.start:,}-{each.end:,}, {counted(each.tokens, 'token')}"
+        line = unbroken(one_line(each.id, None))
+        line.stylize("cyan")
+        yield line.append(f"  {place}", "dim")
+        yield indented(printable(each.text) if full else one_line(each.text))

@@ -47,7 +47,7 @@ class Trail:
                 "--build-index to `quartz trace`, or set index.enabled = true in the recipe."
             )
         stage = index_stage(IndexSettings(enabled=True), self._corpus)
-        progress.say("Running index (not built yet)")
+        progress.say("Running index")
         with run.beside_builds() as store, Workers(workers, store.scratch) as pool:
             write = partial(stage.run, Workshop(store, pool))
             self._index = store.find(stage.spec) or store.make(stage.spec, write)

@@ -104,7 +104,9 @@ def load_recipe(path: str | PathLike[str]) -> Recipe:
     return parse_recipe(tables, path.parent, str(path))
 
 
-def parse_recipe(tables: Mapping[str, Any], folder: Path, title: str = "the recipe") -> Recipe:
+def parse_recipe(
+    tables: Mapping[str, Any], folder: str | PathLike[str], title: str = "the recipe"
+) -> Recipe:
     """Check a recipe that is given as nested tables, with paths relative to `folder`."""
     try:
         recipe = Recipe.model_validate(dict(tables))
@@ -115,7 +117,7 @@ def parse_recipe(tables: Mapping[str, Any], folder: Path, title: str = "the reci
             faults.setdefault(_key_of(fault, tables), []).append(_explain(fault))
         lines = [f"{key}{key and ': '}{', or '.join(why)}" for key, why in faults.items()]
         raise QuartzError(f"In {title}, " + "\n  ".join(lines)) from None
-    recipe._folder = folder.absolute()
+    recipe._folder = Path(folder).absolute()
     return recipe
 
 

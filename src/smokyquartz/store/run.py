@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TextIO
 
+from smokyquartz import progress
 from smokyquartz.errors import QuartzError
 from smokyquartz.store.entries import Entry, Store
 from smokyquartz.store.files import Json, write_json
@@ -24,7 +25,7 @@ class Run:
     """Opening a run reads it and writes nothing; changes happen inside `locked()`."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder.absolute()
+        self.folder, self._given = folder.absolute(), folder  # messages name it as the user did
         self.store = Store(self.folder / "store")
         self._record = read_record(self.folder)
 
@@ -54,7 +55,7 @@ class Run:
 
     def must_exist(self) -> None:
         if not is_run(self.folder):
-            raise QuartzError(f"{self.folder} is not a run. Give the --out folder of a build.")
+            raise QuartzError(f"{self._given} is not a run. Give the --out folder of a build.")
 
     def entry(self, stage: str) -> Entry:
         """The stage's present output, for commands that read a finished run."""
@@ -65,31 +66,35 @@ class Run:
             return entry
         state = "damaged" if current else "out of date" if spec else "not built"
         raise QuartzError(
-            f"The stage '{stage}' of {self.folder} is {state}. "
-            f"Run `quartz build RECIPE --out {self.folder} --until {stage}` first."
+            f"The stage '{stage}' of {self._given} is {state}. "
+            f"Run `quartz build RECIPE --out {self._given} --until {stage}` first."
         )
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Be the run's only writer. The system drops the lock with the process, however it ends."""
         self._refuse_foreign_folder()
-        with self.store.writing(self.folder, wait=False):
+        with self.store.writing(self._given, wait=False):
             self._record = read_record(self.folder)
             self.take_note()
             for left_by_a_kill in self.folder.glob(f".{RECORD}.{'?' * 32}"):
                 left_by_a_kill.unlink()
-            yield
+            try:
+                yield
+            except KeyboardInterrupt:
+                progress.say("Stopped. Finished work is kept: run it again to go on.")
+                raise
 
     @contextmanager
     def beside_builds(self) -> Iterator[Store]:
         """The store, for adding entries that no build depends on. Such writers take turns."""
         store = Store(self.store.root, "side-")
-        with store.writing(self.folder, wait=True):
+        with store.writing(self._given, wait=True):
             yield store
 
     def _refuse_foreign_folder(self) -> None:
         if self.folder.is_file():
-            raise QuartzError(f"{self.folder} is a file. Give --out a folder.")
+            raise QuartzError(f"{self._given} is a file. Give --out a folder.")
         if is_run(self.folder):
             return
         is_our_store = (self.store.root / "lock").exists()
@@ -97,7 +102,7 @@ class Run:
             path = self.folder / name
             if path.is_file() or any(path.glob("*")):
                 raise QuartzError(
-                    f"{self.folder} is not a run, and a build would write over its '{name}'. "
+                    f"{self._given} is not a run, and a build would write over its '{name}'. "
                     "Move that away, or give --out a new folder."
                 )
 

@@ -8,7 +8,7 @@ from dedup.corpora import UNIT
 from hypothesis import given
 from hypothesis import strategies as st
 
-from smokyquartz.dedup.shingles import Lists, as_sets, in_slices, shingles, similarity, with_marks
+from smokyquartz.dedup.shingles import Lists, as_sets, shingles, similarity, with_marks
 from smokyquartz.text.kernel import view_texts
 from smokyquartz.text.units import split_units
 

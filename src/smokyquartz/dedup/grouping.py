@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from smokyquartz.dedup.desk import Desk
 from smokyquartz.dedup.exchange import Mail, Parcel, exchange
 from smokyquartz.text.kernel import Offsets, kernel
+from smokyquartz.text.prefetch import prefetch
 from smokyquartz.workers import Workers
 
 Records = NDArray[np.int64]
@@ -104,6 +105,7 @@ def _enter(table: Records, records: Records) -> Offsets:
     last, mask = records.shape[1] - 1, len(table) - 1
     firsts = np.empty(len(records), np.int64)
     for i in range(len(records)):
+        prefetch(table, (records[min(i + 16, len(records) - 1), 0] & mask) * (last + 1))
         slot = records[i, 0] & mask
         while table[slot, last]:  # which holds the number plus one, so that 0 is empty
             word = 0

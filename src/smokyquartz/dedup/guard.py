@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 
 from smokyquartz.dedup.desk import Desk
 from smokyquartz.dedup.minhash import HASHES, Signatures, band_count, bucket_keys
-from smokyquartz.dedup.shingles import Lists, as_sets, in_slices, item, shingles, similarity
+from smokyquartz.dedup.shingles import Lists, as_sets, item, shingles, similarity
 from smokyquartz.schema import VALIDATION, WITHHELD
 from smokyquartz.text.kernel import Offsets, Texts, kernel
+from smokyquartz.text.slices import in_slices
 from smokyquartz.text.units import split_units
 from smokyquartz.workers import Workers
 

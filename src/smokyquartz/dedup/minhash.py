@@ -6,8 +6,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from smokyquartz.dedup.shingles import in_slices, shingles
+from smokyquartz.dedup.shingles import shingles
 from smokyquartz.text.kernel import MULTIPLIER, Offsets, Words, kernel
+from smokyquartz.text.slices import in_slices
 from smokyquartz.text.units import split_units
 
 Signatures = NDArray[np.uint16]  # a row of HASHES values for each text

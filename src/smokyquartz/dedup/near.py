@@ -14,13 +14,13 @@ from smokyquartz.dedup.grouping import partition_of
 from smokyquartz.dedup.shingles import (
     Lists,
     as_sets,
-    in_slices,
     item,
     shingles,
     similarity,
     with_marks,
 )
 from smokyquartz.text.kernel import Offsets, Texts, Words, inline, kernel
+from smokyquartz.text.slices import in_slices
 from smokyquartz.text.units import split_units
 from smokyquartz.workers import Workers
 

@@ -1,11 +1,8 @@
 """Texts as shingles, each the hash of five units in a row, and how alike two sets of them are."""
 
-from collections.abc import Iterator
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
@@ -26,7 +23,6 @@ from smokyquartz.text.kernel import (
     Words,
     inline,
     kernel,
-    view_texts,
 )
 from smokyquartz.text.spans import as_strings
 from smokyquartz.text.units import Units
@@ -34,7 +30,6 @@ from smokyquartz.text.units import Units
 SHINGLE = 5
 
 _WEIGHTS = (0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D, 0x27D4EB2F, 0x165667B1)
-_SLICE_BYTES = 2**18
 
 
 class Lists(NamedTuple):
@@ -47,14 +42,6 @@ class Lists(NamedTuple):
 @inline
 def item(lists: Lists, i: int) -> Words:
     return lists.values[lists.offsets[i] : lists.offsets[i + 1]]
-
-
-def in_slices(strings: pa.Array) -> Iterator[Texts]:
-    """A few texts at a time, so that their units and shingles stay in the processor's cache."""
-    starts = view_texts(strings).offsets[:-1]
-    cuts = np.flatnonzero(np.diff(starts // _SLICE_BYTES, prepend=-1))
-    for start, stop in pairwise([*cuts, len(strings)]):
-        yield view_texts(strings[start:stop])
 
 
 def shingles(texts: Texts, tokens: Units | Lists) -> Lists:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from smokyquartz.index.prefetch import prefetch
 from smokyquartz.index.segment import BORDER, Segment
 from smokyquartz.text.characters import character_table
 from smokyquartz.text.kernel import Bytes, Offsets, Words, kernel, step
+from smokyquartz.text.prefetch import prefetch
 from smokyquartz.text.units import read_unit
 
 _NO_UNIT = 1  # an id that no text has

@@ -6,8 +6,8 @@ that follows a large one. Once the valleys are in order, two passes put the rest
 
 import numpy as np
 
-from smokyquartz.index.prefetch import prefetch
 from smokyquartz.text.kernel import Words, kernel
+from smokyquartz.text.prefetch import prefetch
 
 _ONE, _AHEAD = np.uint64(1), np.uint64(32)  # unsigned indices spare the test for a negative one
 

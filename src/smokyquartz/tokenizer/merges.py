@@ -44,30 +44,34 @@ class Learnt(NamedTuple):
 
 def learn_merges(counted: Counted, most: int, longest: int, most_marks: int) -> Learnt:
     """Up to `most` merges, none longer in characters or with more punctuation than allowed."""
-    text = view_texts(counted.pieces).data.tobytes().decode()
-    points = np.frombuffer(text.encode("utf-32-le"), np.uint32)
-    sizes = pc.utf8_length(counted.pieces).to_numpy()
-    weights = np.repeat(counted.counts, sizes)
-
-    # Frequent characters get low numbers, which win ties.
-    totals = np.bincount(points, weights).astype(np.int64)
-    alphabet = np.argsort(-totals, kind="stable")[: np.count_nonzero(totals)]
-    symbol_of = np.zeros(len(totals), np.int32)
-    symbol_of[alphabet] = np.arange(1, len(alphabet) + 1)
+    symbols, weights, alphabet, totals = _as_symbols(counted)
     entries = character_table()[np.minimum(alphabet, TABLE_SIZE - 1)]
     marks = np.where(entries & UNPRINTABLE, _UNMERGEABLE, entries & (PUNCTUATION | SYMBOL) > 0)
-
-    edges = np.concatenate([[0], np.cumsum(sizes)])
-    symbols, weights = np.insert(symbol_of[points], edges, _EDGE), np.insert(weights, edges, 0)
-    most = min(most, len(points))
-    all_marks = np.concatenate([[_UNMERGEABLE], marks, np.zeros(most)]).astype(np.int32)
+    room = np.zeros(min(most, len(symbols)))
+    all_marks = np.concatenate([[_UNMERGEABLE], marks, room]).astype(np.int32)
     found = _merge(symbols, weights, all_marks, len(alphabet) + 1, longest, most_marks)
 
     names, merges = ["", *map(chr, alphabet)], []
     for left, right, uses in found.tolist():
         merges.append(Merge(names[left], names[right], uses))
         names.append(names[left] + names[right])
-    return Learnt(dict(zip(names[1:], totals[alphabet].tolist(), strict=False)), merges)
+    return Learnt(dict(zip(names[1:], totals.tolist(), strict=False)), merges)
+
+
+def _as_symbols(counted: Counted) -> tuple[Small, Large, Large, Large]:
+    """The pieces between edges, the count at each place, and each symbol's character and total."""
+    text = view_texts(counted.pieces).data.tobytes().decode()
+    points = np.frombuffer(text.encode("utf-32-le"), np.uint32)
+    sizes = pc.utf8_length(counted.pieces).to_numpy()
+    totals = np.zeros(points.max(initial=0) + 1, np.int64)
+    np.add.at(totals, points, np.repeat(counted.counts, sizes))
+    # Frequent characters get low numbers, which win ties.
+    alphabet = np.argsort(-totals, kind="stable")[: np.count_nonzero(totals)]
+    symbol_of = np.zeros(len(totals), np.int32)
+    symbol_of[alphabet] = np.arange(1, len(alphabet) + 1)
+    symbols = np.insert(symbol_of[points], np.append(0, np.cumsum(sizes)), _EDGE)
+    weights = np.repeat(np.append(0, counted.counts), np.append(1, sizes + 1))
+    return symbols, weights, alphabet, totals[alphabet]
 
 
 @kernel
@@ -80,12 +84,13 @@ def _merge(
     tally = np.zeros((len(marks), 2), np.int64)
     heap = [(0, 0, 0, 0, 0)]  # stays at the bottom, and ends the loop
     rules = lengths, marks, longest, most_marks
-    free = 0
+    # As literals, these two would each have `_add_pairs` compiled again.
+    free, after = int(np.int64(0)), int(np.int64(1))
 
     by_symbol, ends = _sort_places(symbols, first_new)
     for symbol in range(1, first_new):
         at = by_symbol[ends[symbol - 1] : ends[symbol]]
-        free = _add_pairs(symbol, at, 1, symbols, weights, rules, tally, places, free, heap)
+        free = _add_pairs(symbol, at, after, symbols, weights, rules, tally, places, free, heap)
 
     merges = np.empty((len(marks) - first_new, 3), np.int64)
     new = first_new

@@ -6,6 +6,7 @@ whitespace and Han, and between Han and other letters. No merge over such a cut 
 so an engine that knows only the pattern splits there too.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,8 @@ from numpy.typing import NDArray
 from smokyquartz.text import characters as chars
 from smokyquartz.text.characters import character_table, decode, traits
 from smokyquartz.text.kernel import MULTIPLIER, Bytes, Offsets, Words, kernel, view_texts
+from smokyquartz.text.prefetch import prefetch
+from smokyquartz.text.slices import in_slices
 
 # Qwen2's: engines have fast paths for it, and llama.cpp knows it.
 SPLIT_PATTERN = (
@@ -26,6 +29,9 @@ SPLIT_PATTERN = (
 # Text that repeats an earlier stretch of this many bytes is not counted again, so that adverts
 # and licence headers do not become tokens. It is 8 Han characters, or about 4 English words.
 REPEAT_BYTES = 24
+
+_SLICE_BYTES = 4 * 2**20
+_FEWEST_SLOTS = 2**16
 
 _LETTER, _HAN, _NUMERAL, _BREAK, _SPACE, _OTHER, _END = range(7)
 _BLANK, _APOSTROPHE = ord(" "), ord("'")
@@ -42,17 +48,28 @@ class Counted(NamedTuple):
 
 def count_pieces(texts: pa.Array) -> tuple[Counted, Counted]:
     """The pieces with no Han character, and those with one."""
-    data, offsets = view_texts(texts)
-    classes = _classify(data, character_table())
-    cuts = _cut(data, classes, offsets)
-    pieces = pa.LargeStringArray.from_buffers(len(cuts) - 1, pa.py_buffer(cuts), pa.py_buffer(data))
-    fresh, is_han = _outside_repeats(data, cuts), classes[cuts[1:] - 1] == _HAN
-    return _count(pieces.filter(fresh & ~is_han)), _count(pieces.filter(fresh & is_han))
+    texts.validate(full=True)  # the kernels trust it to be UTF-8
+    rest = view_texts(texts).data
+    # About a slot for each piece of English.
+    seen = np.zeros(1 << max(len(rest) // 4, _FEWEST_SLOTS).bit_length(), np.uint32)
+    plain, chinese = [], []
+    for data, offsets in in_slices(texts, _SLICE_BYTES):
+        classes = _classify(data, character_table())
+        cuts = _cut(data, classes, offsets)
+        pieces = pa.LargeStringArray.from_buffers(len(cuts) - 1, *map(pa.py_buffer, (cuts, data)))
+        fresh, is_han = _outside_repeats(rest, cuts, seen), classes[cuts[1:] - 1] == _HAN
+        plain.append(pc.value_counts(pieces.filter(fresh & ~is_han)).flatten())
+        chinese.append(pc.value_counts(pieces.filter(fresh & is_han)).flatten())
+        rest = rest[len(data) :]
+    return _add_up(plain), _add_up(chinese)
 
 
-def _count(pieces: pa.Array) -> Counted:
-    distinct, counts = pc.value_counts(pieces).flatten()
-    return Counted(distinct, counts.to_numpy())
+def _add_up(counted: Sequence[Sequence[pa.Array]]) -> Counted:
+    """From pairs of pieces and their counts."""
+    pieces = pa.chunked_array([own for own, _ in counted], pa.large_string())
+    counts = pa.chunked_array([own for _, own in counted], pa.int64())
+    coded = pieces.combine_chunks().dictionary_encode()
+    return Counted(coded.dictionary, np.bincount(coded.indices, counts).astype(np.int64))
 
 
 @kernel
@@ -115,22 +132,25 @@ def _cut(data: Bytes, classes: Bytes, offsets: Offsets) -> Offsets:
 
 
 @kernel
-def _outside_repeats(data: Bytes, cuts: Offsets) -> NDArray[np.bool_]:
-    """False for each piece inside a stretch that starts at a cut and was seen before."""
-    fresh = np.ones(len(cuts) - 1, np.bool_)
-    # A slot keeps only its latest hash. That can forget a rare repeat, but hardly a common one.
-    seen = np.zeros(1 << int(np.log2(len(cuts)) + 1), np.uint32)
-    repeated_until = 0
-    for piece in range(len(fresh)):
-        end = max(cuts[piece] + REPEAT_BYTES, cuts[piece + 1])
-        if end <= len(data):
-            state = np.uint64(0)
-            for byte in data[cuts[piece] : end]:
-                state = state * np.uint64(131) + np.uint64(byte)
-            state = (state ^ state >> np.uint64(29)) * MULTIPLIER
-            slot, check = state >> np.uint64(32) & np.uint64(len(seen) - 1), np.uint32(state)
+def _outside_repeats(data: Bytes, cuts: Offsets, seen: Words) -> NDArray[np.bool_]:
+    """False for each piece inside a stretch that starts at a cut and was `seen` before.
+
+    A slot there keeps only its latest hash. That can forget a rare repeat, but hardly a common one.
+    """
+    count, mask, half = len(cuts) - 1, np.uint64(len(seen) - 1), np.uint64(32)
+    hashes, ends = np.empty(count, np.uint64), np.empty(count, np.int64)
+    for piece in range(count):
+        ends[piece], state = max(cuts[piece] + REPEAT_BYTES, cuts[piece + 1]), np.uint64(0)
+        for at in range(cuts[piece], min(ends[piece], len(data))):
+            state = state * np.uint64(131) + np.uint64(data[np.uint64(at)])
+        hashes[piece] = (state ^ state >> np.uint64(29)) * MULTIPLIER
+    fresh, repeated_until = np.empty(count, np.bool_), 0
+    for piece in range(count):
+        prefetch(seen, hashes[min(piece + 32, count - 1)] >> half & mask)
+        if ends[piece] <= len(data):
+            slot, check = hashes[piece] >> half & mask, np.uint32(hashes[piece])
             if seen[slot] == check:
-                repeated_until = end
+                repeated_until = ends[piece]
             seen[slot] = check
         fresh[piece] = cuts[piece + 1] > repeated_until
     return fresh

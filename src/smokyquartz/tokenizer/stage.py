@@ -33,7 +33,7 @@ from smokyquartz.tokenizer.vocabulary import learn_vocabulary
 
 __all__ = ["find_tokenizer", "tokenizer_file"]
 
-VERSION = 1
+VERSION = 2
 _CURVE_BYTES = 2e6  # of each source, for measuring compression
 
 
@@ -41,7 +41,6 @@ def tokenizer_stage(recipe: Recipe, corpus: Entry, memo: Memo) -> Stage:
     if recipe.model.start:
         folder, file = _starting_model(recipe)
         start: Json = {"config": model_config(folder), "weights": weights_digest(folder, memo)}
-        memo.note_place(start["weights"], weight_files(folder)[0])
         inputs = {"model.start": digest_json([_digest(file, memo), start])}
         return Stage(
             Spec("tokenizer", VERSION, {}, inputs), partial(_adopt, file, {"start": start})

@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
+from smokyquartz.text.kernel import intrinsic
 
 
-def _prefetch(_: object, array: Any, index: Any) -> Any:
-    """`prefetch(array, index)` starts to load that element. Any index is safe."""
+@intrinsic
+def prefetch(_: object, array: Any, index: Any) -> Any:
+    """`prefetch(array, index)` starts to load that element, counted flat. Any index is safe."""
+    from numba import types
+    from numba.core import cgutils
 
     def generate(context: Any, builder: Any, _: object, arguments: Any) -> Any:
         data = context.make_array(array)(context, builder, arguments[0]).data
@@ -21,6 +22,3 @@ def _prefetch(_: object, array: Any, index: Any) -> Any:
         return context.get_dummy_value()
 
     return types.void(array, index), generate
-
-
-prefetch: Any = intrinsic(_prefetch)

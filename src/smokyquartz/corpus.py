@@ -38,6 +38,11 @@ def only(documents: pa.Table, split: str) -> pa.Table:
     return documents.filter(pc.equal(documents["split"], split))
 
 
+def file_name(source: str) -> str:
+    """A run from elsewhere can give a source any name."""
+    return source.replace("/", "_")
+
+
 def corpus_shards(corpus: Entry) -> list[CorpusShard]:
     """In the recipe's order of sources, and then by position."""
     return [

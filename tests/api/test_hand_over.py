@@ -1,6 +1,8 @@
 import json
 import pickle
 import struct
+import subprocess
+import sys
 from collections import Counter
 from itertools import chain
 
@@ -10,7 +12,7 @@ import pytest
 from chat_support import messages, write_talk
 from support import decode, edit, metrics, quartz, rows, sample_texts, write_jsonl
 
-from smokyquartz import Batches, QuartzError, build, export
+from smokyquartz import Batches, QuartzError, build, clean, export
 from smokyquartz.tokenizer.engine import Tokenizer
 from smokyquartz.tokens.shards import Packed, batch_digest
 
@@ -56,6 +58,41 @@ def test_megatron_files_lead_from_each_position_to_its_document(built_run, tmp_p
     assert found == {row["id"]: (row["split"], row["text"]) for row in corpus}
 
 
+def test_a_cleaned_corpus_is_encoded_with_any_tokenizer_and_left_as_it_was(built_run, tmp_path):
+    for name in ("en", "zh"):
+        write_jsonl(tmp_path / name / "a.jsonl", sample_texts(name))
+    clean([tmp_path / "en", tmp_path / "zh"], run := tmp_path / "run", workers=1, progress=False)
+    before = sorted(run.rglob("*"))
+    with pytest.raises(QuartzError, match="--tokenizer"):
+        export(run, out := tmp_path / "out", format="megatron", progress=False)
+    done = export(run, out, tokenizer=built_run, progress=False)
+    assert megatron_documents(out) == {
+        r["id"]: (r["split"], r["text"]) for r in rows(run / "corpus")
+    }
+    assert sorted(path.name for path in out.iterdir()) == ["tokenizer", "train", "validation"]
+    assert sorted(run.rglob("*")) == before
+    sizes = {f"train/{n}": (out / f"train/{n}.bin").stat().st_size // 2 for n in ("en", "zh")}
+    assert done.tokens["train"] == (total := sum(sizes.values()))
+    assert done.weights == pytest.approx({n: size / total for n, size in sizes.items()}, rel=1e-3)
+
+
+def test_the_weights_for_megatron_are_the_first_mix(built_run, tmp_path):
+    shares = Batches(built_run).phase.source_shares
+    weights = export(built_run, tmp_path, format="megatron", progress=False).weights
+    assert weights == pytest.approx({f"train/{s}": share for s, share in shares.items()}, rel=0.01)
+
+
+def test_an_export_that_is_killed_as_its_files_appear_can_be_run_again(built_run, tmp_path):
+    script = """import os, sys, pathlib, smokyquartz
+rename = pathlib.Path.rename
+pathlib.Path.rename = lambda *paths: (rename(*paths), os._exit(9))
+smokyquartz.export(*sys.argv[1:], progress=False)"""
+    assert subprocess.call([sys.executable, "-c", script, built_run, tmp_path]) == 9
+    assert len([*tmp_path.glob("[!.]*")]) == 1
+    export(built_run, tmp_path, progress=False)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["train", "validation"]
+
+
 def test_megatron_gets_no_conversation_since_it_would_learn_the_prompts(tmp_path):
     talks = [{"messages": messages(f"Is stone {n} heavy?", "It is.")} for n in range(5)]
     texts = sample_texts("en")[:5]
@@ -70,6 +107,7 @@ def test_megatron_gets_no_conversation_since_it_would_learn_the_prompts(tmp_path
     edit(recipe, "\n", '\nsources.mixed = {path = "mixed.jsonl", kind = "verbatim"}')
     build(recipe, run, until="encode", workers=1, progress=False)
     said = quartz("export", run, "--format", "megatron", "--out", tmp_path / "out").stdout
+    assert said.split()[-3:-1] == ["--data-path", "1"]
     assert f"{len(rows(run / 'corpus')) - 5} conversations are left out" in said
     found = {name: text for name, (_, text) in megatron_documents(tmp_path / "out").items()}
     assert found == {f"mixed/mixed.jsonl:{2 * n}": text for n, text in enumerate(texts, 1)}
@@ -92,7 +130,7 @@ def test_an_export_never_mixes_with_other_files_or_stale_tokens(project):
         export(project / "run", project / "raw")
     edit(project / "recipe.toml", "share = 0.1", "share = 0.2")
     build(project / "recipe.toml", project / "run", until="dedup", retrain=True, progress=False)
-    with pytest.raises(QuartzError, match=r"'encode' of .* is out of date"):
+    with pytest.raises(QuartzError, match=r"'tokenizer' of .* is out of date.* --tokenizer"):
         export(project / "run", project / "out", format="megatron")
     assert not list((project / "out").iterdir())
 

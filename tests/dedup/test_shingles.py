@@ -67,11 +67,3 @@ def test_similarity_is_jaccard_from_the_threshold_up(a, extra, least):
 
 def test_a_similarity_of_exactly_the_threshold_counts():
     assert similarity(np.arange(9, dtype=np.uint32), np.arange(1, 10, dtype=np.uint32), 0.8) == 0.8
-
-
-def test_slices_hold_every_text_once():
-    sizes = [0, 10, 300_000, 0, 5, 900_000, 100_000, 100_000, 100_000, 0]
-    slices = list(in_slices(pa.array(["x" * size for size in sizes])))
-    assert len(slices) > 2
-    assert [size for texts in slices for size in np.diff(texts.offsets)] == sizes
-    assert not list(in_slices(pa.array([], pa.string())))

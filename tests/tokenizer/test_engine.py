@@ -1,8 +1,13 @@
+import json
+
 import pytest
 import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers, processors
 
+from smokyquartz import QuartzError
 from smokyquartz.tokenizer.engine import Tokenizer
+from smokyquartz.tokenizer.folder import write_tokenizer
+from smokyquartz.tokenizer.vocabulary import Vocabulary
 
 
 @pytest.mark.parametrize("metaspace", [False, True])
@@ -28,3 +33,47 @@ def test_both_forms_of_a_sentencepiece_tokenizer_work_and_never_truncate(tmp_pat
     assert ours.encode_prompt("a") == [0, numbered["▁a"]]
     flat, offsets = ours.encode_many(["a a中</s>", "a"])
     assert (flat.tolist(), offsets.tolist()) == ([*ids, numbered["▁a"]], [0, 9, 10])
+
+
+def altered(folder, change, name="tokenizer.json"):
+    """One of ours, loaded after a change to one of its files."""
+    write_tokenizer(Vocabulary({b"ab": (b"a", b"b")}), folder)
+    change(content := json.loads((folder / name).read_bytes()))
+    (folder / name).write_text(json.dumps(content))
+    return Tokenizer(folder / "tokenizer.json")
+
+
+def test_the_size_covers_ids_that_come_after_unused_ones(tmp_path):
+    tokenizer = altered(tmp_path, lambda file: file["model"]["vocab"].update(ab=70_000))
+    assert (tokenizer.encode("ab"), tokenizer.size) == ([70_000], 70_001)
+    assert tokenizer.token_sizes[70_000] == 2
+
+
+def test_dropout_draws_no_other_tokens(tmp_path):
+    tokenizer = altered(tmp_path, lambda file: file["model"].update(dropout=0.5))
+    assert tokenizer.encode("ab" * 50) == [259] * 50
+
+
+def test_only_a_token_for_every_byte_spells_anything(tmp_path):
+    assert altered(tmp_path, lambda _: None).spells_anything
+    assert not altered(tmp_path, lambda file: file["model"]["vocab"].pop("z")).spells_anything
+    assert not altered(tmp_path, lambda file: file.update(pre_tokenizer=None)).spells_anything
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("tokenizer.json", lambda file: file.clear()),
+        ("tokenizer.json", lambda file: file["model"]["vocab"].update(z=2**31)),
+        ("tokenizer.json", lambda file: file["model"].update(continuing_subword_prefix="中")),
+        (
+            "tokenizer.json",
+            lambda f: f.update(pre_tokenizer=None) or f["model"].update(unk_token="??"),
+        ),
+        ("tokenizer_config.json", lambda file: file.update(eos_token={})),
+        ("tokenizer_config.json", lambda file: file.update(chat_template=[1])),
+    ],
+)
+def test_a_faulty_file_is_named(tmp_path, name, change):
+    with pytest.raises(QuartzError, match=f"Cannot use .*{name}"):
+        altered(tmp_path, change, name).encode("ab 中")

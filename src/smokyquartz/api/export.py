@@ -5,39 +5,44 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import orjson
 
-from smokyquartz.corpus import CorpusShard, corpus_shards, only
+from smokyquartz.api.export_megatron import write_data_sets
+from smokyquartz.corpus import CorpusShard, corpus_shards, file_name, only
 from smokyquartz.errors import QuartzError, suggestion, writing_to
-from smokyquartz.progress import shown, track
+from smokyquartz.progress import shown
 from smokyquartz.reporting.cards import add_cards
 from smokyquartz.schema import CORPUS, TRAIN, VALIDATION
+from smokyquartz.store.entries import Store
+from smokyquartz.store.files import read_json, write_json
 from smokyquartz.store.run import Run
-from smokyquartz.tokens.megatron import write_megatron
-from smokyquartz.tokens.shards import token_shards
+from smokyquartz.store.stage import Workshop
 from smokyquartz.training.course import open_course
 from smokyquartz.training.history import checkpoints_of
 from smokyquartz.training.metrics import METRICS_FILE
 from smokyquartz.workers import Workers
 
 _FORMATS = ("jsonl", "megatron", "model")
-_UNFINISHED = ".unfinished-"
+_UNFINISHED, _MOVING = ".unfinished-", "moving.json"
 _SPLITS = (TRAIN, VALIDATION)  # withheld documents are in neither
 
 
 @dataclass(frozen=True)
 class Export:
     folder: Path
-    documents: dict[str, int]  # by split, of a corpus or its tokens
     files: list[str]
+    documents: dict[str, int] = field(default_factory=dict)  # by split, of a corpus or its tokens
+    tokens: dict[str, int] = field(default_factory=dict)  # by split
+    weights: dict[str, float] = field(default_factory=dict)  # by prefix, for Megatron's --data-path
+    conversations_left_out: int = 0  # by `megatron`, which has no loss mask
     phase: str | None = None  # of a model
     step: int | None = None
-    conversations_left_out: int = 0  # by `megatron`, which has no loss mask
 
 
 def export(
@@ -45,6 +50,7 @@ def export(
     out: str | PathLike[str],
     *,
     format: str | None = None,
+    tokenizer: str | PathLike[str] | None = None,
     phase: str | None = None,
     step: int | None = None,
     workers: int | None = None,
@@ -53,43 +59,63 @@ def export(
     """Fill the new folder `out`: with `train/` and `validation/`, as `jsonl` or for `megatron`.
 
     Or as a Llama folder, with the `model` of a kept checkpoint: by default the last one of the last
-    phase that has any. Without `format`, a `phase` or a `step` means `model`, and neither `jsonl`.
+    phase that has any. `tokenizer` encodes for `megatron` in place of the run's own. Without
+    `format`, that means `megatron`, a `phase` or a `step` means `model`, and none of them `jsonl`.
     """
-    names_a_checkpoint = phase is not None or step is not None
-    format, out = format or ("model" if names_a_checkpoint else "jsonl"), Path(out)
-    if format not in _FORMATS:
-        raise QuartzError(f"There is no format '{format}'. {suggestion(format, _FORMATS)}")
-    if names_a_checkpoint and format != "model":
-        raise QuartzError(f"--phase and --step choose a model. Leave them out for '{format}'.")
-    opened, documents, left_out = Run(Path(run)), {}, 0
-    with shown(progress), writing_to(out), _appearing_whole(out) as staging:
+    format, out = _chosen_format(format, tokenizer is not None, (phase, step)), Path(out)
+    opened = Run(Path(run))
+    with (
+        shown(progress),
+        writing_to(out),
+        _appearing_whole(out) as staging,
+        Workers(workers, staging.parent) as pool,
+    ):
+        facts: dict[str, Any]
         if format == "model":
             phase, step = _write_model(opened, phase, step, staging)
+            facts = {"phase": phase, "step": step}
         elif format == "jsonl":
-            documents = _write_jsonl(workers, opened, staging)
+            facts = {"documents": _write_jsonl(pool, opened, staging)}
         else:
-            documents, left_out = _write_megatron(opened, staging)
+            name = None if tokenizer is None else str(tokenizer)
+            scratch = Workshop(Store(staging.parent), pool)
+            facts = write_data_sets(opened, name, scratch, staging)._asdict()
     files = sorted(path.relative_to(out).as_posix() for path in out.rglob("*") if path.is_file())
-    return Export(out, documents, files, phase, step, left_out)
+    return Export(out, files, **facts)
+
+
+def _chosen_format(format: str | None, has_tokenizer: bool, checkpoint: tuple[object, ...]) -> str:
+    has_checkpoint = any(part is not None for part in checkpoint)
+    format = format or ("model" if has_checkpoint else "megatron" if has_tokenizer else "jsonl")
+    if format not in _FORMATS:
+        raise QuartzError(f"There is no format '{format}'. {suggestion(format, _FORMATS)}")
+    if has_checkpoint and format != "model":
+        raise QuartzError(f"--phase and --step choose a model. Leave them out for '{format}'.")
+    if has_tokenizer and format != "megatron":
+        raise QuartzError(f"--tokenizer encodes for Megatron. Leave it out for '{format}'.")
+    return format
 
 
 @contextmanager
 def _appearing_whole(out: Path) -> Iterator[Path]:
-    """Out of sight until it is whole, so that half an export cannot be taken for one."""
-    if out.is_file() or any(not path.name.startswith(_UNFINISHED) for path in out.glob("*")):
+    """Out of sight until it is whole, so that half an export cannot be taken for one.
+
+    It is made inside `out`, which may be a mount point. So a kill can also come while its files are
+    moved up, and their names are noted first for the next export to take them away.
+    """
+    unfinished = [*out.glob(f"{_UNFINISHED}*")]
+    moved = {n for note in out.glob(f"{_UNFINISHED}*/{_MOVING}") for n in read_json(note)["names"]}
+    if out.is_file() or any(p not in unfinished and p.name not in moved for p in out.glob("*")):
         raise QuartzError(f"{out} is not empty. Give --out a new folder.")
     out.mkdir(parents=True, exist_ok=True)
-    for left_by_a_kill in out.iterdir():
-        shutil.rmtree(left_by_a_kill)
+    for left_by_a_kill in [*(path for path in out.iterdir() if path.name in moved), *unfinished]:
+        shutil.rmtree(left_by_a_kill) if left_by_a_kill.is_dir() else left_by_a_kill.unlink()
     with tempfile.TemporaryDirectory(prefix=_UNFINISHED, dir=out) as scratch:
         yield (staging := Path(scratch, "export"))
-        for path in staging.glob("*"):
-            path.rename(out / path.name)
-
-
-def _file_name(source: str) -> str:
-    """A run from elsewhere can give a source any name."""
-    return source.replace("/", "_")
+        names = [path.name for path in staging.glob("*")]
+        write_json(Path(scratch, _MOVING), {"names": names})
+        for name in names:
+            (staging / name).rename(out / name)
 
 
 def _write_model(run: Run, phase: str | None, step: int | None, out: Path) -> tuple[str, int]:
@@ -117,17 +143,16 @@ def _write_model(run: Run, phase: str | None, step: int | None, out: Path) -> tu
     return plan.name, checkpoint.facts["step"]
 
 
-def _write_jsonl(worker_count: int | None, run: Run, out: Path) -> dict[str, int]:
+def _write_jsonl(workers: Workers, run: Run, out: Path) -> dict[str, int]:
     shards = corpus_shards(run.entry("dedup"))
     tasks, sizes = list(enumerate(shards)), [shard.size for shard in shards]
-    with Workers(worker_count, out.parent) as workers:
-        counts = list(workers.map(partial(_shard_to_jsonl, out), tasks, sizes, "export"))
+    counts = workers.map(partial(_shard_to_jsonl, out), tasks, sizes, "export")
     return {split: sum(written[split] for written in counts) for split in _SPLITS}
 
 
 def _shard_to_jsonl(out: Path, task: tuple[int, CorpusShard]) -> Counter[str]:
     number, shard = task
-    name = _file_name(f"{shard.source}-{number:05d}.jsonl")
+    name = file_name(f"{shard.source}-{number:05d}.jsonl")
     written: Counter[str] = Counter()
     for documents in shard.read([column for column in CORPUS.names if column != "split"]):
         for split in _SPLITS:
@@ -137,26 +162,3 @@ def _shard_to_jsonl(out: Path, task: tuple[int, CorpusShard]) -> Counter[str]:
                     file.writelines(orjson.dumps(r, option=orjson.OPT_APPEND_NEWLINE) for r in rows)
                 written[split] += len(rows)
     return written
-
-
-def _write_megatron(run: Run, out: Path) -> tuple[dict[str, int], int]:
-    """Gives the documents of each split, and the conversations that are left out."""
-    encoded, corpus = run.entry("encode"), corpus_shards(run.entry("dedup"))
-    shutil.copytree(run.entry("tokenizer").folder / "tokenizer", out / "tokenizer")
-    written = dict.fromkeys(_SPLITS, 0)
-    with track(
-        "export", sum(s["tokens"] for s in encoded.facts["sources"].values()), "tokens"
-    ) as bar:
-        for split in _SPLITS:
-            for source, shards in token_shards(encoded, split).items():
-                # Megatron cannot map an empty file.
-                if filled := [(s, corpus[s.number]) for s in shards if any(s.streams)]:
-                    written[split] += write_megatron(out / split / _file_name(source), filled)
-                bar.update(min(bar.done + sum(s.tokens for s in shards), bar.total))
-    stored = sum(part.facts[split]["documents"] for part in encoded.parts for split in _SPLITS)
-    if (left_out := stored - sum(written.values())) and left_out == stored:
-        raise QuartzError(
-            "This run has only conversations, and Megatron's format has no mask to keep the loss "
-            "on the replies. `smokyquartz.Batches` gives their tokens with that mask."
-        )
-    return written, left_out

@@ -15,7 +15,8 @@ from smokyquartz.recipe.rules_of_thumb import BYTES_PER_TOKEN, MOST_EPOCHS, TOKE
 from smokyquartz.store.entries import Entry
 from smokyquartz.store.files import Json
 from smokyquartz.store.run import Run, is_run
-from smokyquartz.tokenizer.stage import expected_facts
+from smokyquartz.tokenizer.engine import Tokenizer, tokenizer_file
+from smokyquartz.tokenizer.stage import expected_facts, given_tokenizer
 from smokyquartz.tokens.estimate import plain_supply, sampled_supply
 from smokyquartz.tokens.mixing import Supply
 from smokyquartz.tokens.phases import PhasePlan
@@ -140,10 +141,12 @@ def _estimate(
     """What each source has, or else why it cannot be read."""
     supplies, problems = {}, {}
     cleaned: Json = done["dedup"].facts["sources"] if "dedup" in done else {}
+    built = done.get("tokenizer")
+    tokenizer = Tokenizer(tokenizer_file(built)) if built else given_tokenizer(recipe)
     for name, source in recipe.sources.items():
         try:
             kept = cleaned[name]["bytes"] if cleaned else None
-            supplies[name] = sampled_supply(name, source, recipe.folder, kept)
+            supplies[name] = sampled_supply(name, source, recipe.folder, kept, tokenizer)
         except QuartzError as error:
             problems[name] = str(error)
     return supplies, problems

@@ -41,10 +41,7 @@ _TEMPLATE = """\
 
 def own_template(tokenizer: Tokenizer) -> str | None:
     """The Jinja text that came with the tokenizer."""
-    given = tokenizer.config.get("chat_template")
-    if isinstance(given, list):
-        given = {entry["name"]: entry["template"] for entry in given}.get("default")
-    return given or None
+    return tokenizer.chat_template
 
 
 def _our_template(tokenizer: Tokenizer) -> str:
@@ -59,7 +56,7 @@ def _our_template(tokenizer: Tokenizer) -> str:
 
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self.text = own_template(tokenizer) or _our_template(tokenizer)
+        self.text = tokenizer.chat_template or _our_template(tokenizer)
         self._tokenizer = tokenizer
         spellings = sorted(tokenizer.markers.values(), key=len, reverse=True)
         any_marker = "|".join(map(re.escape, spellings)) or "(?!)"
@@ -81,11 +78,13 @@ class ChatTemplate:
             signed.append((role, indent + _REPLY * learnt + words))
             indents += [indent] * learnt
         *before_replies, last = self._render(signed, False, _TRAINING_DAY).split(_REPLY)
-        ids = self._encode("".join([*before_replies, last]))
+        ids = self._encode(whole := "".join([*before_replies, last]))
         markers = [at for at, token in enumerate(ids) if token in self._tokenizer.markers]
         closed = all(self._marker.search(text) for text in [*before_replies[1:], last])
         if len(before_replies) != len(indents) or not closed:
             raise QuartzError("The chat template drops a reply, or closes it with no marker.")
+        if len(markers) != len(self._marker.findall(whole)):
+            raise QuartzError("The tokenizer reads a marker as text, or unknown text as a marker.")
 
         mask, passed = np.zeros(len(ids), bool), 0
         for text, indent in zip(before_replies, indents, strict=True):

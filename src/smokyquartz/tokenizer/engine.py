@@ -1,13 +1,15 @@
 """Run any `tokenizer.json`: ours, or one from a folder or the Hub."""
 
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import cast
 
 import fastokens
 import numpy as np
+import orjson
 from numpy.typing import NDArray
 
 from smokyquartz.errors import QuartzError
@@ -20,6 +22,7 @@ TEMPLATE_FILE = "chat_template.jinja"
 FILES = [TOKENIZER_FILE, CONFIG_FILE, TEMPLATE_FILE]  # few have the last
 FOLDER = "tokenizer"  # in a run
 END_OF_TEXT = "<|endoftext|>"
+_MOST_IDS = 2**22
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>")
 
 # Byte-level vocabularies spell each byte as a letter: its own if that prints, or else a spare one.
@@ -48,31 +51,40 @@ class Tokenizer:
 
     def __init__(self, file: Path) -> None:
         self.file = file
-        config_file, template_file = file.with_name(CONFIG_FILE), file.with_name(TEMPLATE_FILE)
-        try:
-            definition = file.read_text("utf-8-sig")
-            self.is_byte_level = bool(re.search(r'"type":\s*"ByteLevel"', definition))
-            self._engine = _load_engine(definition, self.is_byte_level)
-            self.config: Json = read_json(config_file) if config_file.exists() else {}
-            if template_file.exists():
-                self.config["chat_template"] = template_file.read_text("utf-8-sig")
-        except ValueError as error:
-            raise QuartzError(
-                f"Cannot use {file}: {error}. Give a whole {TOKENIZER_FILE}."
-            ) from error
-        # Some files ask for these, which would cut documents short.
-        self._engine.no_truncation()
-        self._engine.no_padding()
-        self.size: int = self._engine.vocab_size
+        with _blaming(file):
+            text = file.read_text("utf-8-sig")
+            definition = orjson.loads(text)
+            before_model = [definition.get("normalizer"), definition.get("pre_tokenizer")]
+            self.is_byte_level = b'"type":"ByteLevel"' in orjson.dumps(before_model)
+            if definition["model"].pop("dropout", None):  # which draws other tokens each time
+                text = orjson.dumps(definition).decode()
+            self._engine = _load_engine(text, self.is_byte_level)
+            # Some files ask for these, which would cut documents short.
+            self._engine.no_truncation()
+            self._engine.no_padding()
+            self.size, self.markers = self._numbering(definition)
+        with _blaming(file.with_name(CONFIG_FILE)):
+            self.config = _read_config(file)
+            self.named_markers: dict[str, str] = {  # its `eos_token`, `bos_token` and so on
+                name: token["content"] if isinstance(token, dict) else token
+                for name, token in self.config.items()
+                if name.endswith("_token") and isinstance(token, str | dict)
+            }
+            template = self.config.get("chat_template")
+            if isinstance(template, list):
+                template = {entry["name"]: entry["template"] for entry in template}.get("default")
+            self.chat_template: str | None = template or None
 
-    @cached_property
-    def named_markers(self) -> dict[str, str]:
-        """Its `eos_token`, `bos_token` and so on."""
-        return {
-            name: token["content"] if isinstance(token, dict) else token
-            for name, token in self.config.items()
-            if name.endswith("_token") and isinstance(token, str | dict)
-        }
+    def _numbering(self, definition: Json) -> tuple[int, dict[int, str]]:
+        """One more than the highest id, since some files leave ids unused; and the markers."""
+        vocabulary, added = definition["model"]["vocab"], definition.get("added_tokens") or []
+        ids = vocabulary.values() if isinstance(vocabulary, dict) else [len(vocabulary) - 1]
+        numbered = [(self._engine.token_to_id(token["content"]), token) for token in added]
+        found = {number: token for number, token in numbered if number is not None}
+        if (size := max([*ids, *found]) + 1) > _MOST_IDS:
+            raise ValueError(f"it has the id {size - 1:,}, and the limit is {_MOST_IDS:,}")
+        markers = {n: t["content"] for n, t in found.items() if t.get("special") and t["content"]}
+        return size, markers
 
     @cached_property
     def end(self) -> int:
@@ -88,24 +100,35 @@ class Tokenizer:
     @cached_property
     def begin(self) -> int:
         """The id from which a document's first token is predicted."""
-        return (self.encode_prompt("") or [self.end])[0]
+        if (number := (self.encode_prompt("") or [self.end])[0]) >= self.size:
+            raise QuartzError(f"{self.file} begins a text with an id that it lacks. Give another.")
+        return number
+
+    @cached_property
+    def spells_anything(self) -> bool:
+        """Whether it has a token for each byte that UTF-8 uses."""
+        letters = BYTE_LETTERS[:0xC0] + BYTE_LETTERS[0xC2:0xF5]
+        return self.is_byte_level and None not in map(self._engine.token_to_id, letters)
 
     def encode(self, text: str) -> list[int]:
-        return self._engine.encode(valid_text(text), split_special_tokens=True).ids
+        return self._encode(valid_text(text), split_special_tokens=True)
 
     def encode_prompt(self, text: str) -> list[int]:
         """With whatever the tokenizer puts in front, as transformers would give it to a model."""
-        return self._engine.encode(
-            valid_text(text), add_special_tokens=True, split_special_tokens=True
-        ).ids
+        return self._encode(valid_text(text), add_special_tokens=True, split_special_tokens=True)
 
     def encode_with_markers(self, text: str) -> list[int]:
         """For a chat template's own text, whose markers are meant as such."""
-        return self._engine.encode(text, split_special_tokens=False).ids
+        return self._encode(text, split_special_tokens=False)
+
+    def _encode(self, text: str, **options: bool) -> list[int]:
+        with _blaming(self.file):
+            return self._engine.encode(text, **options).ids
 
     def encode_many(self, texts: list[str]) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
         """All ids end to end, and the offsets between texts."""
-        ids, offsets = self._engine.encode_batch_flat(texts, split_special_tokens=True)
+        with _blaming(self.file):
+            ids, offsets = self._engine.encode_batch_flat(texts, split_special_tokens=True)
         return np.frombuffer(ids, np.int32), np.frombuffer(offsets, np.int64)
 
     def spelling(self, number: int) -> str:
@@ -126,9 +149,25 @@ class Tokenizer:
         """Each id's bytes of text."""
         return np.array([len(self.token_bytes(number)) for number in range(self.size)])
 
-    @cached_property
-    def markers(self) -> dict[int, str]:
-        return {t["id"]: t["content"] for t in self._engine.added_tokens() if t["special"]}
+
+@contextmanager
+def _blaming(file: Path) -> Iterator[None]:
+    """The engines refuse a faulty file in many ways, and some only when a text meets the fault."""
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit, MemoryError):
+        raise
+    except BaseException as error:  # a panic in Rust is no Exception
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise QuartzError(f"Cannot use {file}: {cause}. Give a whole {file.name}.") from error
+
+
+def _read_config(file: Path) -> Json:
+    config_file, template_file = file.with_name(CONFIG_FILE), file.with_name(TEMPLATE_FILE)
+    config = read_json(config_file) if config_file.exists() else {}
+    if template_file.exists():
+        config["chat_template"] = template_file.read_text("utf-8-sig")
+    return config
 
 
 def _load_engine(definition: str, is_byte_level: bool) -> fastokens.Tokenizer:

@@ -1,6 +1,5 @@
 """`tokenizers` behind fastokens' methods, for what only it runs: Metaspace, Unigram, WordPiece."""
 
-import json
 from itertools import chain
 from typing import Any
 
@@ -10,12 +9,7 @@ import tokenizers
 
 class GeneralEngine:
     def __init__(self, definition: str) -> None:
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(definition)
-        except Exception as error:  # the only kind that it raises
-            raise ValueError(error) from error
-        self._added = json.loads(definition).get("added_tokens", [])
-        self.vocab_size = self._tokenizer.get_vocab_size()
+        self._tokenizer = tokenizers.Tokenizer.from_str(definition)
         self.token_to_id, self.id_to_token = (
             self._tokenizer.token_to_id,
             self._tokenizer.id_to_token,
@@ -38,6 +32,3 @@ class GeneralEngine:
         encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         ids = np.fromiter(chain.from_iterable(each.ids for each in encodings), np.uint32)
         return ids.tobytes(), np.cumsum([0, *map(len, encodings)], dtype=np.int64).tobytes()
-
-    def added_tokens(self) -> Any:
-        return self._added

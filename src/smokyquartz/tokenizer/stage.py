@@ -46,9 +46,7 @@ def tokenizer_stage(recipe: Recipe, corpus: Entry, memo: Memo) -> Stage:
             Spec("tokenizer", VERSION, {}, inputs), partial(_adopt, file, {"start": start})
         )
     if recipe.tokenizer.path is not None:
-        file = find_tokenizer(recipe.tokenizer.path, recipe.folder)
-        inputs = {"tokenizer.path": _digest(file, memo)}
-        return Stage(Spec("tokenizer", VERSION, {}, inputs), partial(_adopt, file, {}))
+        return given_tokenizer_stage(find_tokenizer(recipe.tokenizer.path, recipe.folder), memo)
     sources = _teaching_sources(corpus)
     settings = {
         "seed": recipe.seed,
@@ -60,19 +58,31 @@ def tokenizer_stage(recipe: Recipe, corpus: Entry, memo: Memo) -> Stage:
     return Stage(spec, partial(_learn, recipe, corpus))
 
 
+def given_tokenizer_stage(file: Path, memo: Memo) -> Stage:
+    inputs = {"tokenizer.path": _digest(file, memo)}
+    return Stage(Spec("tokenizer", VERSION, {}, inputs), partial(_adopt, file, {}))
+
+
+def given_tokenizer(recipe: Recipe) -> Tokenizer | None:
+    """The one that the recipe names, or that of the model which it starts from."""
+    if recipe.model.start:
+        return Tokenizer(_starting_model(recipe)[1])
+    name = recipe.tokenizer.path
+    return None if name is None else Tokenizer(find_tokenizer(name, recipe.folder))
+
+
 def weights_digest(folder: Path, memo: Memo) -> str:
     return digest_json([memo.digest(path) for path in weight_files(folder)])
 
 
 def expected_facts(recipe: Recipe) -> Json:
     """Those that decide the model's shape, before the stage has run."""
+    budgets, given = recipe.tokenizer, given_tokenizer(recipe)
+    learnt = FIRST_MERGED_ID + budgets.english + budgets.chinese + budgets.code
+    facts: Json = {"size": given.size if given else learnt}
     if recipe.model.start:
-        folder, file = _starting_model(recipe)
-        return {"size": Tokenizer(file).size, "start": {"config": model_config(folder)}}
-    settings = recipe.tokenizer
-    if settings.path is not None:
-        return {"size": Tokenizer(find_tokenizer(settings.path, recipe.folder)).size}
-    return {"size": FIRST_MERGED_ID + settings.english + settings.chinese + settings.code}
+        facts["start"] = {"config": model_config(_starting_model(recipe)[0])}
+    return facts
 
 
 def _starting_model(recipe: Recipe) -> tuple[Path, Path]:

@@ -1,17 +1,19 @@
 """The encode stage: each corpus shard becomes token files, for training and for validation."""
 
+from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import lru_cache, partial
-from itertools import groupby
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from smokyquartz.corpus import CorpusShard, corpus_shards, only
 from smokyquartz.errors import QuartzError
 from smokyquartz.schema import TRAIN, VALIDATION
-from smokyquartz.sources.conversations import is_conversation, turns_of
+from smokyquartz.sources.conversations import OPENING, turns_of
 from smokyquartz.store.entries import Entry, Output
 from smokyquartz.store.files import Json
 from smokyquartz.store.spec import Spec
@@ -81,11 +83,11 @@ def encode_shard(tokenizer_path: Path, shard: CorpusShard, out: Path) -> Json:
             for split, writer in writers.items():
                 texts = only(documents, split)["text"]
                 sizes[split] += pc.sum(pc.binary_length(texts), min_count=0).as_py()
-                for are_conversations, alike in groupby(texts.to_pylist(), is_conversation):
+                for are_conversations, alike in _runs(texts):
                     if are_conversations:
                         lost += sum(_add_conversation(t, template, writer, refusals) for t in alike)
                     else:
-                        lost += _add_texts(list(alike), tokenizer, writer)
+                        lost += _add_texts(alike, tokenizer, writer)
             report_share(sum(sizes.values()) / max(shard.size, 1))
     if lost > _MOST_LOST * shard.size:
         raise QuartzError(
@@ -97,11 +99,19 @@ def encode_shard(tokenizer_path: Path, shard: CorpusShard, out: Path) -> Json:
     return {"source": shard.source, **facts}
 
 
+def _runs(texts: pa.ChunkedArray) -> Iterator[tuple[bool, list[str]]]:
+    """The texts in order, cut wherever conversations begin or end."""
+    are_conversations = pc.match_substring_regex(texts, OPENING).to_numpy()
+    starts = np.flatnonzero(np.diff(are_conversations.astype(np.int8), prepend=-1))
+    for start, stop in pairwise([*starts, len(texts)]):
+        yield are_conversations[start], texts[start:stop].to_pylist()
+
+
 def _add_texts(texts: list[str], tokenizer: Tokenizer, writer: TokenWriter) -> int:
     """Gives the bytes that were lost."""
     ids, offsets = tokenizer.encode_many(texts)
     writer.add(ids, offsets)
-    if tokenizer.is_byte_level:  # which can spell anything
+    if tokenizer.spells_anything:
         return 0
     return sum(len(text.encode()) for text in texts) - int(tokenizer.token_sizes[ids].sum())
 

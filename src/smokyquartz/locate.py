@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from smokyquartz.errors import QuartzError, suggestion
 from smokyquartz.store.files import Json, read_json, stay_inside
+from smokyquartz.store.record import read_record
 from smokyquartz.store.run import Run, is_run
 
 MODEL_CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
@@ -92,6 +93,7 @@ def locate(name: str, folder: Path, files: list[str], is_whole: Callable[[Path],
     """The path `name` in `folder`, or else a folder with `files` (patterns) of that Hub model."""
     path = folder / Path(name).expanduser()
     if path.exists():
+        read_record(path)  # which refuses a run of a newer format
         return path
     # `runs/frist` beside a folder `runs` is a slip of the hand, and is not sent to the Hub.
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or path.parent.exists():

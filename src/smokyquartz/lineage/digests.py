@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from smokyquartz import progress
 from smokyquartz.lineage.origin import Origin
-from smokyquartz.store.files import digest_file
+from smokyquartz.store.files import digest_file, files_under
 from smokyquartz.store.manifest import MANIFEST, read_manifest
 from smokyquartz.store.run import PUBLIC_FOLDERS, Run
 from smokyquartz.store.spec import Spec
@@ -82,8 +82,7 @@ def foreign_files(run: Run) -> list[str]:
 
 def _visible_files(folder: Path) -> list[str]:
     """File managers leave hidden ones behind."""
-    files = filter(Path.is_file, folder.rglob("[!.]*"))
-    return sorted(file.relative_to(folder).as_posix() for file in files)
+    return sorted(name for name in files_under(folder) if "/." not in f"/{name}")
 
 
 def public_files(run: Run) -> list[Expected]:

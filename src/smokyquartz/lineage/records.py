@@ -1,6 +1,7 @@
 """Find a record's rows in a run's tables, by its id, its URL, or its file and row."""
 
 import re
+from bisect import bisect
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -45,7 +46,7 @@ def read_row(file: Path, record: str) -> Json | None:
 def find_records(cleaned: Entry, name: str) -> list[Found]:
     """Only a URL can name several."""
     shards = cleaned.parts_with(TEXT_FILE)
-    if found := next(_by_id(shards, name), None):
+    if found := next(_by_id(cleaned, shards, name), None):
         return [found]
     places = [*_by_place(shards, name)]
     places = [place for place in places if name.endswith(f"/{place.id}")] or places
@@ -61,11 +62,26 @@ def find_records(cleaned: Entry, name: str) -> list[Found]:
     )
 
 
-def _by_id(shards: list[Entry], name: str) -> Iterator[Found]:
-    for number, shard in enumerate(shards):
-        if name.startswith(f"{shard.facts['source']}/"):
-            ids = _ids(shard, AUDIT_FILE, "id", lambda ids: pc.equal(ids, name))
-            yield from (Found(number, record) for record in ids)
+def _by_id(cleaned: Entry, shards: list[Entry], name: str) -> Iterator[Found]:
+    """The shard that ought to hold it is searched first."""
+    source = name.partition("/")[0]
+    own = [number for number, shard in enumerate(shards) if shard.facts["source"] == source]
+    files = {file: number for number, file in enumerate(cleaned.spec.inputs)}
+
+    def order(record: str) -> tuple[int, int]:
+        """Shards follow the files in the stage's key, and then the rows."""
+        file, _, row = record.rpartition(":")
+        if file in files and re.fullmatch("[0-9]{1,18}", row):
+            return files[file], int(row)
+        return files.get(file.partition("!")[0], -1), 0  # in an archive
+
+    def first(number: int) -> tuple[int, int]:
+        return order(next(_ids(shards[number], AUDIT_FILE, "id", pc.is_valid), ""))
+
+    likeliest = bisect(own, order(name), key=first) - 1
+    for number in own[likeliest:] + own[:likeliest]:
+        ids = _ids(shards[number], AUDIT_FILE, "id", lambda ids: pc.equal(ids, name))
+        yield from (Found(number, record) for record in ids)
 
 
 def _by_place(shards: list[Entry], name: str) -> Iterator[Found]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from smokyquartz.errors import QuartzError
 from smokyquartz.index.stage import index_spec
 from smokyquartz.lineage.origin import phase_keys
-from smokyquartz.store.files import Json
+from smokyquartz.store.files import Json, files_under
 from smokyquartz.store.manifest import MANIFEST, read_manifest
 from smokyquartz.store.run import Run
 from smokyquartz.store.spec import Spec
@@ -33,16 +33,17 @@ def refuse_unrecorded_weights(run: Run) -> None:
 
 def unused_entries(run: Run, notes: Json) -> list[str]:
     """The addresses of those that these notes of the run do not lead to."""
-    root = run.store.root
-    kinds = [kind for kind in root.iterdir() if _stage(kind.name) in _REMAKEABLE]
+    root, recorded_at = run.store.root, run.recorded_at
+    places = (name.rpartition("/") for name in files_under(root))
+    stored = {address for address, _, file in places if file == MANIFEST}
     # What is newer than the record may be the work of a build that was stopped.
     doubtful = {
-        f"{kind.name}/{manifest.parent.name}"
-        for kind in kinds
-        for manifest in kind.glob(f"*/{MANIFEST}")
-        if manifest.stat().st_mtime_ns <= run.recorded_at
+        address
+        for address in stored
+        if _stage(address) in _REMAKEABLE
+        and address.count("/") == 1
+        and (root / address / MANIFEST).stat().st_mtime_ns <= recorded_at
     }
-    stored = {file.parent.relative_to(root).as_posix() for file in root.rglob(MANIFEST)}
     waiting, used = [*(stored - doubtful), *_mentioned(notes), *_shown(run)], set[str]()
     while waiting:
         if (address := waiting.pop()) in used:

@@ -23,16 +23,20 @@ class Output(NamedTuple):
     described: Mapping[str, Json] = {}  # files that their writers have passed to `describe` already
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Entry:
     """One finished output."""
 
-    folder: Path
+    path: str  # a run may have a million entries, and most never need a Path
     spec: Spec
     files: dict[str, Json]  # by relative path: sha256, size, modified
     facts: Json
     parts: tuple["Entry", ...]
     _digests: dict[str, str] = field(default_factory=dict, compare=False, repr=False)
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.path)
 
     @property
     def address(self) -> str:
@@ -60,7 +64,7 @@ class Entry:
         """
         for name, file in self.files.items():
             if name.startswith(prefix):
-                yield name, f"{self.folder}/{name}", file
+                yield name, f"{self.path}/{name}", file
         for number, part in enumerate(self.parts_with(prefix)):
             for name, path, file in part.named_files(prefix):
                 stem, _, suffix = name.rpartition(".")
@@ -124,12 +128,13 @@ class Store:
         shutil.rmtree((self.root / address).rename(self.scratch / uuid.uuid4().hex))
 
     def open(self, address: str) -> Entry | None:
-        folder = self.root / address
+        folder = f"{self.root}/{address}"
         if not (manifest := read_manifest(folder)) or manifest.spec.address != address:
             return None
         try:
-            if not all(intact(f"{folder}/{name}", file) for name, file in manifest.files.items()):
-                return None
+            for name, file in manifest.files.items():
+                if not intact(f"{folder}/{name}", file):
+                    return None
         except (FileNotFoundError, KeyError, TypeError):
             return None
         parts = tuple(filter(None, map(self.open, manifest.parts)))
@@ -153,4 +158,4 @@ class Store:
             unfinished.rename(folder)
         finally:
             shutil.rmtree(unfinished, ignore_errors=True)
-        return Entry(folder, spec, files, facts, tuple(parts))
+        return Entry(str(folder), spec, files, facts, tuple(parts))

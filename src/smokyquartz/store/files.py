@@ -76,6 +76,18 @@ def write_whole(path: Path, text: str) -> None:
             unfinished.unlink()
 
 
+def files_under(folder: Path) -> list[str]:
+    """Their paths from there. A link counts as a file, whatever it leads to."""
+    names: list[str] = []
+    with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as found:
+        for each in found:
+            if each.is_dir(follow_symlinks=False):
+                names += [f"{each.name}/{name}" for name in files_under(folder / each.name)]
+            else:
+                names.append(each.name)
+    return names
+
+
 def link(source: Path, target: Path) -> None:
     """Give a file a second name, or a copy on file systems that have no hard links."""
     target.parent.mkdir(parents=True, exist_ok=True)

@@ -32,13 +32,13 @@ def write_manifest(
     write_json(folder / MANIFEST, _sealed(spec, files, facts, parts))
 
 
-def read_manifest(folder: Path) -> Manifest | None:
+def read_manifest(folder: str | Path) -> Manifest | None:
     """None if it is missing or damaged."""
     try:
         # This runs for every shard of a run, and pathlib and a buffer would double its time.
         with open(f"{folder}/{MANIFEST}", "rb", buffering=0) as file:  # noqa: PTH123
             content = json.loads(file.read().decode())
-        manifest = Manifest(**content | {"spec": Spec(**content["spec"])})
+        manifest = Manifest(Spec(**content.pop("spec")), **content)
         stay_inside(*manifest.files.keys(), *manifest.parts)
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, AttributeError):
         return None

@@ -1,12 +1,11 @@
 """Keep a run's public folder equal to stored files, without losing anything of the user's."""
 
-import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
 
 from smokyquartz import progress
-from smokyquartz.store.files import Json, intact, link
+from smokyquartz.store.files import Json, files_under, intact, link
 
 # By path in the run: what was published there, or None for a file that is still being written.
 Published = Mapping[str, Json | None]
@@ -25,11 +24,7 @@ class PublicFolder:
     def _present(self) -> list[str]:
         if self._path.is_file():
             return [self._name]
-        names = []
-        for parent, folders, files in os.walk(self._path):
-            links = [name for name in folders if Path(parent, name).is_symlink()]
-            names += [f"{Path(parent).relative_to(self._run)}/{name}" for name in files + links]
-        return names
+        return [f"{self._name}/{name}" for name in files_under(self._path)]
 
     def shows(self, wanted: Mapping[str, Json]) -> bool:
         ours = {name: self._published[name] for name in self._present() if name in self._published}

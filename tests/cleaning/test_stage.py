@@ -67,9 +67,7 @@ def test_a_source_that_loses_most_of_its_text_is_called_out(tmp_path):
 def test_the_summary_says_how_a_source_was_read_where_that_is_news(tmp_path):
     raw = tmp_path / "raw.jsonl"
     raw.write_text(json.dumps({"title": "Kelby", "content": ARTICLE}))
-    assert (
-        "read as fields title and content" in quartz("clean", raw, "--out", tmp_path / "r").stdout
-    )
+    assert "read as records with `title`" in quartz("clean", raw, "--out", tmp_path / "r").stdout
 
 
 def test_small_batches_are_joined_in_order_and_one_of_many_lines_is_left_alone():

@@ -41,7 +41,7 @@ def test_other_columns_of_any_type_are_kept(tmp_path):
     assert json.loads(record["meta"]) == {
         "seen": "1970-01-01 00:00:00.000000001",
         "price": "1.50",
-        "image": {"bytes": "/9g=", "tags": ["x"]},
+        "image": {"bytes": r"\xff\xd8", "tags": ["x"]},
         "score": None,
         "note": "长" * 500,
     }

@@ -19,7 +19,7 @@ def test_a_text_file_is_one_document(tmp_path, bom, newline):
     assert texts(save(tmp_path / "a.py", saved)) == [f"\n \n  {TEXTS[1]}\n\n"]
 
 
-@pytest.mark.parametrize("encoding", ["gb18030", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["gb18030", "utf-16"])
 @pytest.mark.parametrize(("name", "content"), [("a.txt", TEXTS[1]), ("a.csv", "text\n春天\n")])
 def test_another_encoding_stops_until_it_is_set(tmp_path, encoding, name, content):
     path = save(tmp_path / name, content.encode(encoding))
@@ -98,11 +98,34 @@ def test_files_that_are_not_what_they_seem(tmp_path, name, content, cause):
         read(save(tmp_path / name, content))
 
 
-@pytest.mark.parametrize("encoding", ["gb18030", "cp1252"])
-def test_utf8_under_another_encoding_stops_and_is_not_garbled(tmp_path, encoding):
-    with pytest.raises(QuartzError, match=rf"a\.txt .* is UTF-8 text, but .* is {encoding}"):
-        texts(save(tmp_path / "a.txt", "你好世界" * 9), encoding=encoding)
+def test_utf8_that_is_not_valid_in_the_stated_encoding_stops(tmp_path):
+    with pytest.raises(QuartzError, match=r"a\.txt is not gb18030 text.* utf-8"):
+        texts(save(tmp_path / "a.txt", "春眠不觉晓\n处处闻啼鸟\n"), encoding="gb18030")
 
 
-def test_a_short_text_that_is_utf8_by_chance_is_read_as_told(tmp_path):
-    assert texts(save(tmp_path / "a.txt", "学习".encode("gbk")), encoding="gbk") == ["学习"]
+@pytest.mark.parametrize(
+    "prose",
+    [
+        '[{"Evaluation of a system", R. Gildea, 1967}].\n\nThe next entry.',
+        '{"debug": true}\nPut this line into the settings.',
+        '[{"id": 1}]\nThat is what the server answers.',
+        '{\n  "debug": true\n}',
+    ],
+)
+def test_prose_that_starts_like_json_is_text(tmp_path, prose):
+    assert texts(save(tmp_path / "a.txt", prose)) == [prose]
+
+
+@pytest.mark.parametrize("form", ["{0}\n{0}\n", "[{0},\n {0}]", "{0},\n{0}", "[\n{0}\n]\n[{0}]"])
+def test_json_under_the_name_of_text_is_json(tmp_path, form):
+    assert texts(save(tmp_path / "a.txt", form.format('{"text": "春天"}'))) == ["春天"] * 2
+
+
+def test_a_first_record_longer_than_a_block_is_json_too(tmp_path):
+    text = "tide " * 300_000
+    assert texts(save(tmp_path / "a.txt", f'{{"text": "{text}"}}\n' * 2)) == [text] * 2
+
+
+def test_a_text_file_that_is_all_json_says_how_to_read_it_as_text(tmp_path):
+    with pytest.raises(QuartzError, match=r"fields are: debug.*--format\) to text"):
+        read(save(tmp_path / "a.txt", '{"debug": true}'))

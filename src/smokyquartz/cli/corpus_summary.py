@@ -55,7 +55,7 @@ def corpus_summary(cleaned: Json, deduplicated: Json | None) -> RenderableType:
 def _reading_news(name: str, reading: Json) -> list[str]:
     """Having read the one field `text` as one kind is no news: the table shows the kind."""
     read_as, *problems = reading_lines(name, reading)
-    usual = [layout.startswith("field text (") for layout in reading["layouts"]] == [True]
+    usual = [layout.startswith("records with `text` (") for layout in reading["layouts"]] == [True]
     return problems if usual and "revision" not in reading else [read_as, *problems]
 
 

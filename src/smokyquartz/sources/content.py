@@ -11,7 +11,7 @@ from typing import IO
 
 from smokyquartz.recipe.reading import SourceReading
 from smokyquartz.sources.layouts import Layouts, layouts_for
-from smokyquartz.sources.records import DamageError, Span
+from smokyquartz.sources.records import Span
 from smokyquartz.sources.streams import (
     BlockFile,
     Blocks,
@@ -20,12 +20,6 @@ from smokyquartz.sources.streams import (
     read_blocks,
     transcoded,
 )
-
-
-def _is_plainly_utf8(head: bytes) -> bool:
-    """Other encodings would take it with no error, and garble it. A few bytes may fit by chance."""
-    text = head.decode("utf-8", "replace")[:-1]  # the last character may be cut
-    return "\ufffd" not in text and len(head) - len(text) > 20
 
 
 class Content:
@@ -53,11 +47,6 @@ class Content:
 
     @cached_property
     def text_head(self) -> bytes:
-        if self.source.encoding != "utf-8" and _is_plainly_utf8(self.head):
-            raise DamageError(
-                f"it is UTF-8 text, but `encoding` (--encoding) is {self.source.encoding}. "
-                "Read files in different encodings as different sources"
-            )
         return next(self._as_utf8(iter([self.head])), b"")
 
     @property

@@ -80,7 +80,8 @@ def _find_header(content: Content, usual_delimiter: str) -> Header:
     widest = Header(end, usual_delimiter, [], False)
     for raw in islice(content.text_head[end:].splitlines(keepends=True), _MOST_TITLE_LINES):
         end += len(raw)
-        line = raw.decode("utf-8", "replace")
+        if (line := decode(raw)) is None:
+            break  # it is reported as a row
         readings = (_read_header(line, each, end) for each in usual_delimiter + _DELIMITERS)
         for header in sorted(readings, key=lambda header: -len(header.names)):
             if content.layouts.find_text(dict.fromkeys(header.names, "")):

@@ -107,9 +107,9 @@ def _list_remote(url: str) -> Iterator[_Found]:
         raise QuartzError(f"No file matches {remote.public(url)}.")
     for location, size in sizes.items():
         name = remote.public(location)[len(folder) :].lstrip("/")
-        yield _Found(
-            folder, unquote(name) if "http" in url[:4] else name, location, size, location == url
-        )
+        # The folder of a shared link is its secret, so it may not serve to tell names apart.
+        place = ("", unquote(name)) if remote.is_web(url) else (folder, name)
+        yield _Found(*place, location, size, location == url)
 
 
 def split_pattern(path: str, folder: Path) -> tuple[Path, str]:

@@ -10,7 +10,7 @@ from smokyquartz.sources import archives, tables, text_files, warc
 from smokyquartz.sources.content import Content
 from smokyquartz.sources.csv_files import Csv
 from smokyquartz.sources.framing import Framing, frame_marks, read_frames
-from smokyquartz.sources.json_files import json_framing, parse_record
+from smokyquartz.sources.json_files import json_framing, opens_with_record
 from smokyquartz.sources.names import file_type
 from smokyquartz.sources.records import Chunks, Mark
 
@@ -60,8 +60,7 @@ _MAGIC = re.compile(
 )
 _OPENINGS = re.compile(
     rb"\s*(<\?xml[^>]*>\s*)?"
-    rb"((?P<doc>(<\w+>\s*)?<doc[ >])|(?P<html><!doctype html|<html)|(?P<dump><mediawiki )"
-    rb'|(?P<json>\[\s*\{\s*"))',
+    rb"((?P<doc>(<\w+>\s*)?<doc[ >])|(?P<html><!doctype html|<html)|(?P<dump><mediawiki ))",
     re.IGNORECASE,
 )
 _POINTER = b"version https://git-lfs.github.com/spec/"
@@ -90,8 +89,7 @@ def detect(content: Content) -> str | None:
         if name == "dump":
             raise QuartzError(f"{content.name} is a dump in wiki markup. Run wikiextractor on it.")
         return name
-    line = head.lstrip().partition(b"\n")[0]
-    return "json" if line[:1] == b"{" and isinstance(parse_record(line), dict) else "text"
+    return "json" if opens_with_record(head) else "text"
 
 
 def default_kind(content: Content, format_name: str) -> str:

@@ -75,8 +75,6 @@ def slices(data: bytes, starts: Offsets, ends: Offsets) -> list[bytes]:
 
 def decode(data: bytes) -> str | None:
     """With Unix line ends, or None if it is not UTF-8."""
-    if b"\0" in data and data.count(0) > len(data) / 10:  # UTF-16 of English passes for UTF-8
-        return None
     if b"\r" in data:
         data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     try:

@@ -16,6 +16,7 @@ from smokyquartz.sources.framing import Ends, Framing, decode, line_ends, slices
 from smokyquartz.sources.json_elements import element_ends
 from smokyquartz.sources.json_lift import lift_strings
 from smokyquartz.sources.records import UNDECODABLE, Record, unreadable
+from smokyquartz.sources.streams import BLOCK_BYTES
 from smokyquartz.sources.utf8 import all_utf8
 from smokyquartz.text.kernel import Offsets
 
@@ -24,6 +25,8 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _KEY = re.compile(r'\s*[{,]\s*("(?:[^"\\]|\\.)*")\s*:\s*')
 _NEXT_LINE = re.compile(r"[ \t\r]*\n\s*\S")
 _LATER_LINE = re.compile(r"\n\{.*\}\r?\n\{")  # shows JSON Lines whose first line is broken
+_FIRST_OBJECT = re.compile(rb'\s*(\[\s*)?(?=\{\s*")')
+_MORE_JSON = re.compile(r"\s*(?:,?\s*(?:\ufeff?\{|\Z)|\]\s*(?:\[|\Z))")
 _OBJECTS = re.compile(r"\[\s*(?=\{)")
 
 
@@ -53,6 +56,16 @@ class JsonElements(Framing):
 
     def is_cut_short(self, tail: bytes) -> bool:
         return self._state[0] != 0 or tail.strip() not in (b"", b"}")
+
+
+def opens_with_record(head: bytes) -> bool:
+    """Whether a file whose name says nothing is JSON, and not prose that starts like it."""
+    if not (opening := _FIRST_OBJECT.match(head)):
+        return False
+    text = head[opening.end() :].decode("utf-8", "surrogateescape")
+    end, in_array = _value_at(text, 0)[1], bool(opening[1])
+    goes_on = _MORE_JSON.match(text, end) if end else len(head) >= BLOCK_BYTES  # past the head
+    return bool(goes_on) and (in_array or "\n" not in text[: end or None])
 
 
 def json_framing(content: Content) -> Framing:

@@ -1,6 +1,5 @@
 """Tell a record's layout, and take from it the text, URL, likes and other fields."""
 
-import base64
 import re
 import tomllib
 from collections.abc import Mapping
@@ -167,9 +166,6 @@ def as_json(value: object) -> object:
     """For the values of tables and of Python that JSON lacks."""
     if isinstance(value, Mapping):
         return dict(value)
-    if not isinstance(value, bytes):
-        return value.tolist() if hasattr(value, "tolist") else str(value)
-    try:
-        return value.decode()
-    except UnicodeDecodeError:
-        return base64.b64encode(value).decode()
+    if isinstance(value, bytes):
+        return value.decode("utf-8", "backslashreplace")
+    return value.tolist() if hasattr(value, "tolist") else str(value)

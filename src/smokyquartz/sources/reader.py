@@ -16,6 +16,7 @@ from smokyquartz.sources.fields import lookup, names_in, resolve
 from smokyquartz.sources.files import Skipped
 from smokyquartz.sources.formats import FORMATS, Archive, default_kind, detect
 from smokyquartz.sources.layouts import layouts_for
+from smokyquartz.sources.names import file_type
 from smokyquartz.sources.records import WHOLE, Chunk, DamageError, Span, unreadable
 from smokyquartz.sources.tables import table_records
 from smokyquartz.sources.tally import Tally, stop_or_note
@@ -140,6 +141,8 @@ class Reader:
         problem = tally.problem(self._source.encoding)
         if not tally.records and format_name not in _MAY_BE_EMPTY:
             problem = "has no record."
+        elif problem and format_name == "json" and not file_type(tally.name).format:
+            problem += " If it is no JSON but plain text, set `format` (--format) to text."
         # A mistyped field should not take a pass over the whole file to show.
         starts_unreadable = span.start == 0 and tally.unreadable == tally.records
         if (span.start or span.stop) and not starts_unreadable:

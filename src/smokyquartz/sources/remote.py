@@ -19,6 +19,10 @@ def is_url(path: str) -> bool:
     return bool(re.match(r"[a-zA-Z][\w+.-]+(://|::)", path))
 
 
+def is_web(url: str) -> bool:
+    return url.startswith(("http://", "https://"))
+
+
 def public(url: str) -> str:
     """Less its user, password and query."""
     url = re.sub(r"(?<=://)([^/:]*:(?!\d+/).*@|[^/]*@)", "", url)  # a password may hold a slash
@@ -53,14 +57,13 @@ def _file_system(url: str) -> tuple[Any, str]:
 
 def list_url(url: str) -> tuple[str, dict[str, int]]:
     """The URL of the folder to which names are relative, and the size of each file's URL."""
-    is_web = url.startswith(("http://", "https://"))
-    fixed = re.split(r"\*" if is_web else r"[*?\[]", public(url))[0]
+    fixed = re.split(r"\*" if is_web(url) else r"[*?\[]", public(url))[0]
     folder = fixed.rpartition("/")[0]
     with reaching(url):
         system, path = _file_system(url)
         if fixed != public(url):
             paths = system.glob(path)
-        elif url.endswith("/") if is_web else system.isdir(path):
+        elif url.endswith("/") if is_web(url) else system.isdir(path):
             paths, folder = system.find(path), fixed.rstrip("/")
         else:
             return folder, {url: system.size(path) or 0}
@@ -91,7 +94,7 @@ class RemoteFile(io.RawIOBase):
         with reaching(url):
             system, path = _file_system(url)
             self._file = system.open(path, cache_type="none")
-            self._seekable = not url.startswith("http") or self._serves_ranges()
+            self._seekable = not is_web(url) or self._serves_ranges()
             if not self._seekable:
                 self._file.close()
                 self._file = system.open(path, block_size=0, timeout=0)

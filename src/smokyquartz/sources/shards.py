@@ -22,7 +22,7 @@ from smokyquartz.store.files import Json, digest_file, digest_json
 from smokyquartz.store.memo import Memo
 from smokyquartz.workers import report_share
 
-VERSION = 3  # raised whenever the same file and settings give other records
+VERSION = 4  # raised whenever the same file and settings give other records
 SHARD_BYTES = 16 * 2**20  # of text, roughly
 _USUAL_RECORD_BYTES = 4096
 _WORTH_A_THREAD_BYTES = 2**20
@@ -108,19 +108,26 @@ def _survey_all(files: Sequence[File], source: SourceReading, memo: Memo) -> Ite
 
 def _survey(file: File, source: SourceReading, memo: Memo) -> _Survey:
     stamp = file.stamp()  # first, so that a write during the rest shows when the file is read
-    digest, span = stamp, whole(file)
-    if not file.is_remote:
-        question = f"sha256 {file.location}"
-        digest = memo.recall(question, stamp, lambda: digest_file(Path(file.location)))
-    if source.limit or span.size <= SHARD_BYTES:
-        return _Survey(stamp, digest, [span])
+
+    def digest() -> str:
+        if file.is_remote:
+            return stamp
+        return memo.recall(
+            f"sha256 {file.location}", stamp, lambda: digest_file(Path(file.location))
+        )
+
+    if source.limit or whole(file).size <= SHARD_BYTES:
+        return _Survey(stamp, digest(), [whole(file)])
     settings = [VERSION, SHARD_BYTES, source.format, source.encoding, source.text]
-    spans = memo.recall(
-        f"spans {digest_json(file.location)}",
-        digest_json([stamp, settings]),
-        lambda: cut_file(file, source, SHARD_BYTES),
-    )
-    return _Survey(stamp, digest, [Span(*each) for each in spans])
+    # Side by side, hashing and cutting share one pass over the disk.
+    with ThreadPoolExecutor(1) as beside:
+        digested = beside.submit(digest)
+        spans = memo.recall(
+            f"spans {digest_json(file.location)}",
+            digest_json([stamp, settings]),
+            lambda: cut_file(file, source, SHARD_BYTES),
+        )
+    return _Survey(stamp, digested.result(), [Span(*each) for each in spans])
 
 
 def read_shard(shard: Shard, notes: Json | None = None) -> Iterator[pa.RecordBatch]:

@@ -36,11 +36,12 @@ class Tally:
         most = _MOST_UNREADABLE_SHARE * self.records
         none_readable = 0 < self.unreadable == self.records
         # One such record among good ones is damage. More are the sign of another encoding.
-        if self.undecodable > max(most, 0 if none_readable else 1):
+        if self.undecodable > (0 if none_readable else max(most, 1)):
             return (
                 f"is not {encoding} text. Set `encoding` (--encoding): gb18030 for most Chinese "
-                "files, big5 for Traditional, utf-16 or cp1252 for some from Windows. It applies "
-                "to a whole source, so read files in different encodings as different sources."
+                "files, big5 for Traditional, utf-16 or cp1252 for some from Windows, or else "
+                "utf-8. It applies to a whole source, so read files in different encodings as "
+                "different sources."
             )
         if none_readable:
             return f"has no readable record. At {self.first_fault}."

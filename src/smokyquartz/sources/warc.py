@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fastwarc.warc import ArchiveIterator, WarcRecord
-from resiliparse.parse.encoding import detect_encoding, map_encoding_to_html5
+from w3lib.encoding import html_to_unicode
 
 from smokyquartz.sources.content import Content
 from smokyquartz.sources.records import (
@@ -94,7 +94,7 @@ def _entries(blocks: Blocks, limit: int) -> Iterator[_Entry]:
 def _record(entry: _Entry, limit: int) -> Record:
     if (body := entry.body) is None:
         return TOO_LARGE
-    media, charset = entry.fields.get("content-type", ""), "utf-8"
+    media, stated = entry.fields.get("content-type", ""), "text/plain; charset=utf-8"
     if media.startswith("application/http"):
         try:
             response = WarcRecord.from_bytes(entry.header + body)
@@ -107,11 +107,11 @@ def _record(entry: _Entry, limit: int) -> Record:
         if response.http_headers.status_code != 200:
             return _NOT_A_PAGE
         media = (response.http_content_type or "text/html").lower()
-        # A crawl mixes encodings, so the source's setting cannot serve.
-        charset = response.http_charset or detect_encoding(body, from_html_meta=True) or charset
+        stated = response.http_headers.get("Content-Type") or ""
     if "html" not in media and not media.startswith("text/plain"):
         return _NOT_A_PAGE
-    text = body.decode(map_encoding_to_html5(charset) or "utf-8", "replace").lstrip("\ufeff")
+    # A crawl mixes encodings, so the source's setting cannot serve.
+    _, text = html_to_unicode(stated, body)
     meta = {
         name: entry.fields[key].strip("<>") for key, name in _META.items() if key in entry.fields
     }

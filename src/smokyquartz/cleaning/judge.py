@@ -1,6 +1,5 @@
 """Clean one batch of records: treat, measure, judge, then mask what is kept."""
 
-from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import get_args
@@ -56,7 +55,7 @@ class Cleaner:
 
     def inputs(self, memo: Memo) -> dict[str, str]:
         """With `settings`, all that the verdicts depend on, for the stage's key."""
-        policies = [asdict(policy) for policy in self.policies.values()]
+        policies = [*self.policies.values()]
         tables = [table(name) for name in ("patterns", "phrases", "masks", "weights")]
         files = {file: memo.digest(path) for file, path in self._files.items()}
         return files | {f"the rule table of {self._name}": digest_json([policies, tables])}

@@ -1,11 +1,9 @@
 """Each text's language: from its script and stop words where those settle it, else from ELD."""
 
-from typing import Any
-
 import eldc
 import numpy as np
 
-from smokyquartz.text.kernel import Bytes, Texts
+from smokyquartz.text.kernel import Texts
 
 DEFAULT_LANGUAGES = ["zh", "en"]
 UNKNOWN = "und"
@@ -30,20 +28,19 @@ def name_languages(texts: Texts, signals: dict[str, np.ndarray]) -> np.ndarray:
     languages[kana > (2 * signals["stop_words"]).clip(0.03, 0.3)] = "ja"
     # Code, tables and a few words look like any language, so a guess needs something behind it.
     wordy = (signals["letters"] > 0.8) & (signals["english_words"] < 0.06)
-    for row in np.flatnonzero(languages == UNKNOWN):
-        guess = _ask_eld(texts.data[texts.offsets[row] : texts.offsets[row + 1]])
-        units = signals["units"][row]
-        reliable = guess.reliable and (units >= 10 or not latin[row])
-        if reliable or (wordy[row] and units >= 60):
+    unsettled, units = languages == UNKNOWN, signals["units"]
+    languages[unsettled & english] = "en"
+    any_guess_will_do = wordy & (units >= 60)
+    eldc.init()
+    for row in np.flatnonzero(unsettled & ((units >= 10) | ~latin)).tolist():
+        guess = eldc.detect_details(_middle(texts, row))
+        if guess.reliable or any_guess_will_do[row]:
             languages[row] = guess.language
-        elif english[row]:
-            languages[row] = "en"
     return languages
 
 
-def _ask_eld(text: Bytes) -> Any:
-    eldc.init()
-    # The middle, since the start of a page is often its menu.
+def _middle(texts: Texts, row: int) -> str:
+    """The start of a page is often its menu."""
+    text = texts.data[texts.offsets[row] : texts.offsets[row + 1]].data
     start = max(len(text) - _SAMPLE_BYTES, 0) // 2
-    sample = text[start : start + _SAMPLE_BYTES].tobytes().decode(errors="ignore")
-    return eldc.detect_details(sample.replace("\0", " "))
+    return str(text[start : start + _SAMPLE_BYTES], "utf-8", "ignore").replace("\0", " ")

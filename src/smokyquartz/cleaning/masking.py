@@ -77,6 +77,7 @@ def mask_json(objects: pa.Array, masks: Sequence[str]) -> pa.Array:
     """Mask what JSON texts hold, and keep them JSON."""
     # An escape hides the edge of what follows it, so look for personal data without them.
     plain = pc.replace_substring_regex(objects, r"\\[bfnrt]?", " ")
+    plain = pc.utf8_trim(plain, "{}")  # an empty object is then not searched
     changed = pc.not_equal(plain, mask_strings(plain, masks)).fill_null(False)
     values = [json.loads(text) for text in objects.filter(changed).to_pylist()]
     leaves: list[str] = []

@@ -1,6 +1,6 @@
 """Which edits and rules apply to a record: its kind's or preset's, as the source changes them."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,8 +18,7 @@ from smokyquartz.store.files import Json
 MOSTLY_CHINESE = 0.5  # the share of Han among units from which a rule's Chinese limit holds
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(NamedTuple):
     name: str
     signal: str
     above: bool  # whether it removes values above the limit, or below
@@ -32,8 +31,7 @@ class Rule:
         return np.asarray(values > limits if self.above else values < limits)
 
 
-@dataclass(frozen=True)
-class Policy:
+class Policy(NamedTuple):
     edits: tuple[str, ...] = ()
     rules: tuple[Rule, ...] = ()  # the first that fails is the reason given
     masks: tuple[str, ...] = ()

@@ -4,7 +4,6 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,7 +31,7 @@ class Task(NamedTuple):
 def clean_shard(task: Task, folder: Path) -> Json:
     shard, cleaner = task
     # With its thresholds inside, a file of `audit/` explains its verdicts wherever it is copied.
-    rules = {kind: [*map(asdict, policy.rules)] for kind, policy in cleaner.policies.items()}
+    rules = {kind: [r._asdict() for r in policy.rules] for kind, policy in cleaner.policies.items()}
     files = {
         "cleaned/part.parquet": CLEANED,
         "removed/clean.parquet": REMOVED,

@@ -52,7 +52,7 @@ def test_the_files_of_one_folder_are_one_source_named_after_it(tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     for name in ("zh/a.jsonl", "zh/b.jsonl", "x/data/c.jsonl", "y/data/c.jsonl"):
         write_jsonl(tmp_path / name, PROSE)
-    paths = ["zh/a.jsonl", "x/data/", "zh/b.jsonl", "y/data/*.jsonl", "https://me:pw@h/c4/0.gz?k=v"]
+    paths = ["zh/a.jsonl", "x/data/", "zh/b.jsonl", "y/data/*.jsonl", "ftp://me:pw@h/c4/0.gz"]
     with sources_of(paths, "lab/set:en", {"split": "test"}) as sources:
         assert list(sources) == ["zh", "x-data", "y-data", "c4", "set"]
         assert sources["zh"] == {"path": ["zh/a.jsonl", "zh/b.jsonl"]}
@@ -114,3 +114,21 @@ def test_the_command_takes_reading_options_and_says_what_it_chose(tmp_path):
     assert "skipped as of an unknown type: 封面.png" in summary
     (document,) = rows(tmp_path / "run/corpus")
     assert (document["id"], document["text"]) == ("语料 [1]/a.json:1", f"潮汐\n{PROSE[1]}")
+
+
+def test_many_files_stay_apart_unless_they_are_shards_of_one_series(tmp_path):
+    def names(*files):
+        paths = [write_jsonl(tmp_path / "raw" / f"{name}.jsonl", ["a"]) for name in files]
+        with sources_of(paths, None, {}, apart=True) as sources:
+            return {name: len(keys["path"]) for name, keys in sources.items()}
+
+    shards = [f"train-{number:05}-of-00012-{number**9:08x}" for number in range(9)]
+    assert names(*shards) == {"raw": 9}
+    assert names(*shards, "c4_en", "c4_zh") == {"train": 9, "c4_en": 1, "c4_zh": 1}
+    assert names(*(a + b for a in "stuvwx" for b in "stuvwx")) == {"raw": 36}
+
+
+def test_the_folder_of_a_link_names_no_source():
+    links = [f"http://127.0.0.1/s/{secret}/news.json" for secret in ("horse", "staple")]
+    with sources_of(links, None, {}) as sources:
+        assert list(sources) == ["1-news", "2-news"]

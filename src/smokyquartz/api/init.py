@@ -7,13 +7,14 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from smokyquartz.api.inputs import as_paths, sources_of
-from smokyquartz.api.inspect import SAMPLE, profile_sources
-from smokyquartz.errors import QuartzError
+from smokyquartz.api.inputs import as_paths, recipe_of, sources_of
+from smokyquartz.errors import QuartzError, writing_to
 from smokyquartz.inspection.draft import draft_recipe
+from smokyquartz.inspection.profile import SAMPLE, profile_sources
 from smokyquartz.inspection.sizing import this_machine
+from smokyquartz.progress import shown
 from smokyquartz.sources.remote import is_url
-from smokyquartz.store.files import Json
+from smokyquartz.store.files import Json, write_whole
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,8 @@ def init(
     if out.exists():
         raise QuartzError(f"{out} exists. Remove it, or give another --out.")
     given = as_paths([paths] if isinstance(paths, str | PathLike) else paths)
-    with sources_of(given, hub, settings, apart=True) as sources:
-        profiles = profile_sources(sources, SAMPLE, progress)
+    with sources_of(given, hub, settings, apart=True) as sources, shown(progress):
+        profiles = profile_sources(recipe_of(sources, None), SAMPLE)
     if lost := [name for name, profile in profiles.items() if not profile.kept_text]:
         raise QuartzError(
             f"Cleaning would keep nothing of '{lost[0]}', mostly by the rule "
@@ -48,8 +49,8 @@ def init(
         )
     moved = {name: _seen_from(out.parent, keys) for name, keys in sources.items()}
     text = draft_recipe(moved, profiles, this_machine())
-    out.parent.mkdir(parents=True, exist_ok=True)
-    out.write_text(text, "utf-8")
+    with writing_to(out):
+        write_whole(out, text)
     return Draft(out, text)
 
 

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from smokyquartz.errors import QuartzError
+from smokyquartz.errors import QuartzError, writing_to
 from smokyquartz.recipe import Recipe, parse_recipe
 from smokyquartz.sources import remote
 from smokyquartz.sources.files import distinct_names, split_pattern
@@ -22,7 +22,8 @@ from smokyquartz.store.files import Json
 Inputs = Any
 
 _HUB_KEYS = ("config", "split", "revision")
-_MOST_APART = 8
+_MOST_APART, _MOST_SERIES = 8, 32
+_SERIAL = re.compile(r"\b[\da-f]{8,}\b|\d+")  # a shard's hash or number
 _PATH = re.compile(r"[!-~]*/[!-~]*|.*\.[a-z][a-z0-9]{1,7}|.*/.*\*.*")  # a slash, a suffix or a glob
 
 
@@ -81,7 +82,7 @@ def sources_of(
             if (paths := paths_in(given)) is not None and name:
                 places.append(("", str(name), {"path": paths}))
             elif paths is not None:
-                places += _group(paths, apart and len(paths) <= _MOST_APART)
+                places += _group(paths, apart)
             else:
                 records = spread_over(given, most_records) if most_records else given
                 file = stack.enter_context(_written(records, scratch, shared.get("limit")))
@@ -119,29 +120,51 @@ def _as_name(text: str) -> str:
     return usable if usable.strip(". ") else "data"
 
 
+class _Place(NamedTuple):
+    folder: str
+    name: str  # in the folder: a file's, a glob, or none for the folder itself
+    path: str  # as it was given
+
+
+def _place(path: str) -> _Place:
+    if not remote.is_url(path):
+        base, pattern = split_pattern(path, Path.cwd())
+        parent, name = (base, pattern) if base.is_dir() else (base.parent, base.name)
+        return _Place(str(parent), name, path)
+    address = remote.public(path).partition("://")[2]
+    folder, _, name = address.rpartition("/")
+    is_file = re.search(r"[.*]", name)
+    return _Place(folder, name, path) if is_file else _Place(address.rstrip("/"), "", path)
+
+
 def _group(paths: Sequence[str], apart: bool) -> list[tuple[str, str, Json]]:
-    groups: dict[tuple[str, str], list[str]] = {}
-    for path in paths:
-        if remote.is_url(path):
-            folder, _, name = remote.public(path).partition("://")[2].rpartition("/")
-            if not re.search(r"[.*]", name):
-                folder, name = f"{folder}/{name}".rstrip("/"), ""
-        else:
-            base, name = split_pattern(path, Path.cwd())
-            folder, name = (str(base), name) if base.is_dir() else (str(base.parent), base.name)
-        groups.setdefault((folder, name if apart else ""), []).append(path)
-    places: list[tuple[str, str, Json]] = []
-    for (folder, name), group in groups.items():
-        if not (stem := re.split(r"[.*?\[/]", name)[0].rstrip("-_ ")):
-            folder, _, stem = folder.rpartition("/")
-        places.append((folder, stem, {"path": group}))
-    return places
+    """By folder. With `apart`, a few paths stay apart, and more are grouped as series of shards."""
+    places = [*map(_place, paths)]
+    keys = [(place.folder, place.name) for place in places]
+    if apart and len(paths) > _MOST_APART:
+        keys = [(folder, _SERIAL.sub("0", name)) for folder, name in keys]
+        apart = len({place.folder for place in places}) < len(set(keys)) <= _MOST_SERIES
+    groups: dict[object, list[_Place]] = {}
+    for place, key in zip(places, keys, strict=True):
+        groups.setdefault(key if apart else place.folder, []).append(place)
+    return [(*_named(each, apart), {"path": [p.path for p in each]}) for each in groups.values()]
+
+
+def _named(group: Sequence[_Place], after_files: bool) -> tuple[str, str]:
+    """A folder and a name in it: what the names of the files start with, or else the folder's."""
+    start = os.path.commonprefix([place.name for place in group])  # noqa: RUF071
+    stem = re.split(r"[.*?\[/]", start)[0].rstrip("-_ 0123456789" if group[1:] else "-_ ")
+    if remote.is_web(group[0].path):  # the folder of a shared link is its secret
+        return "", stem
+    parent, _, name = group[0].folder.rpartition("/")
+    return (group[0].folder, stem) if after_files and stem else (parent, name)
 
 
 @contextmanager
 def _written(records: Any, scratch: Path | None, limit: int | None) -> Iterator[Path]:
-    if scratch:
-        scratch.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".input-", dir=scratch) as folder:
-        write_lines(records, Path(folder, FILE_NAME), limit)
-        yield Path(folder, FILE_NAME)
+    with writing_to(scratch or Path(tempfile.gettempdir())):
+        if scratch:
+            scratch.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".input-", dir=scratch) as folder:
+            write_lines(records, Path(folder, FILE_NAME), limit)
+            yield Path(folder, FILE_NAME)

@@ -8,15 +8,11 @@ from typing import Any
 
 from smokyquartz.api.inputs import Inputs, recipe_of, sources_of
 from smokyquartz.cleaning.scoring import scorer_of
-from smokyquartz.errors import QuartzError
+from smokyquartz.errors import QuartzError, writing_to
 from smokyquartz.inspection.page import page
-from smokyquartz.inspection.profile import Profile, profile_source
+from smokyquartz.inspection.profile import SAMPLE, Profile, profile_sources
 from smokyquartz.progress import shown
-from smokyquartz.quality.scorer import Scorer
-from smokyquartz.recipe import Recipe
-from smokyquartz.store.files import Json
-
-SAMPLE = 2000
+from smokyquartz.store.files import Json, write_whole
 
 
 @dataclass(frozen=True)
@@ -46,21 +42,9 @@ def inspect(
         recipe = recipe_of(sources, quality)
         with shown(progress):
             scorer = scorer_of(recipe)
-            profiles = _profiles(recipe, sample, scorer)
+            profiles = profile_sources(recipe, sample, scorer)
     facts = scorer.facts if scorer else None
     if html:
-        Path(html).parent.mkdir(parents=True, exist_ok=True)
-        Path(html).write_text(page(profiles, facts), "utf-8")
+        with writing_to(Path(html)):
+            write_whole(Path(html), page(profiles, facts))
     return Inspection(profiles, Path(html) if html else None, facts)
-
-
-def profile_sources(sources: Mapping[str, Json], sample: int, progress: bool) -> dict[str, Profile]:
-    with shown(progress):
-        return _profiles(recipe_of(sources, None), sample, None)
-
-
-def _profiles(recipe: Recipe, sample: int, scorer: Scorer | None) -> dict[str, Profile]:
-    return {
-        name: profile_source(name, source, recipe.folder, sample, scorer)
-        for name, source in recipe.sources.items()
-    }

@@ -1,6 +1,6 @@
 """`quartz clean`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -13,35 +13,23 @@ Against = Annotated[
     typer.Option(metavar="RUN", help="Also remove copies of this run's documents. Repeatable."),
 ]
 Similarity = Annotated[
-    float | None, typer.Option(metavar="X", help="From which two documents are near copies.")
+    float | None,
+    typer.Option(
+        metavar="X", help="The Jaccard index from which two are near copies. Default: 0.8."
+    ),
 ]
-MemoryGb = Annotated[float | None, typer.Option(metavar="GB", help="For deduplication.")]
+MemoryGb = Annotated[
+    float | None,
+    typer.Option(metavar="GB", help="Each worker's memory in deduplication. Default: 2."),
+]
 
 
+@source.with_source_options
 def clean(
     out: Out,
     paths: source.Paths = None,
-    kind: source.Kind = None,
-    encoding: source.Encoding = None,
-    text_field: source.TextField = None,
-    url_field: source.UrlField = None,
-    likes_field: source.LikesField = None,
-    format: source.Format = None,
-    max_record_mb: source.MaxRecordMb = None,
-    skip_damaged: source.SkipDamaged = False,
-    hub: source.Hub = None,
-    config: source.Config = None,
-    split: source.Split = None,
-    revision: source.Revision = None,
-    limit: source.Limit = None,
-    preset: source.Preset = None,
-    rule: source.Rule = None,
-    function: source.Function = None,
-    languages: source.Languages = None,
     good: source.Good = None,
     scorer: source.Scorer = None,
-    score_field: source.ScoreField = None,
-    no_mask: Annotated[bool, typer.Option("--no-mask", help="Leave personal data.")] = False,
     no_dedup: Annotated[bool, typer.Option("--no-dedup", help="Keep copies.")] = False,
     against: Against = None,
     similarity: Similarity = None,
@@ -49,12 +37,13 @@ def clean(
     workers: WorkerCount = None,
     cluster: Cluster = None,
     as_json: AsJson = False,
+    **options: Any,
 ) -> None:
     """Clean and deduplicate with no recipe. The files of one folder are one source.
 
     Example: quartz clean raw/wudao raw/c4 --out runs/clean
     """
-    settings = source.source_settings(locals())
+    settings = source.source_settings(options | {"good": good, "scorer": scorer})
     from smokyquartz.api.inputs import as_paths
     from smokyquartz.cli.summary import summary
 

@@ -2,7 +2,7 @@
 
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -11,33 +11,20 @@ from smokyquartz.cli import source_options as source
 from smokyquartz.cli.shell import AsJson, show
 
 
+@source.with_source_options
 def init(
     paths: source.Paths = None,
     out: Annotated[Path, typer.Option(metavar="FILE", help="The recipe.")] = Path("recipe.toml"),
-    kind: source.Kind = None,
-    encoding: source.Encoding = None,
-    text_field: source.TextField = None,
-    url_field: source.UrlField = None,
-    likes_field: source.LikesField = None,
-    format: source.Format = None,
-    max_record_mb: source.MaxRecordMb = None,
-    skip_damaged: source.SkipDamaged = False,
-    hub: source.Hub = None,
-    config: source.Config = None,
-    split: source.Split = None,
-    revision: source.Revision = None,
-    limit: source.Limit = None,
-    preset: source.Preset = None,
-    rule: source.Rule = None,
-    function: source.Function = None,
-    languages: source.Languages = None,
     as_json: AsJson = False,
+    **options: Any,
 ) -> None:
     """Write a commented recipe for these files, sized to the data and to this machine.
 
+    Each path is a source, so give raw/* to mix the parts of a folder.
+
     Example: quartz init raw/wudao raw/c4 raw/starcoder
     """
-    settings = source.source_settings(locals())
+    settings = source.source_settings(options)
     from smokyquartz.progress import printable
 
     draft = smokyquartz.init(paths or (), out, **settings)

@@ -1,7 +1,7 @@
 """`quartz inspect`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -10,37 +10,21 @@ from smokyquartz.cli import source_options as source
 from smokyquartz.cli.shell import AsJson, show
 
 
+@source.with_source_options
 def inspect(
     paths: source.Paths = None,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write plots here.")] = None,
     sample: Annotated[int, typer.Option(metavar="N", help="Documents from each source.")] = 2000,
-    kind: source.Kind = None,
-    encoding: source.Encoding = None,
-    text_field: source.TextField = None,
-    url_field: source.UrlField = None,
-    likes_field: source.LikesField = None,
-    format: source.Format = None,
-    max_record_mb: source.MaxRecordMb = None,
-    skip_damaged: source.SkipDamaged = False,
-    hub: source.Hub = None,
-    config: source.Config = None,
-    split: source.Split = None,
-    revision: source.Revision = None,
-    limit: source.Limit = None,
-    preset: source.Preset = None,
-    rule: source.Rule = None,
-    function: source.Function = None,
-    languages: source.Languages = None,
     good: source.Good = None,
     scorer: source.Scorer = None,
-    score_field: source.ScoreField = None,
     as_json: AsJson = False,
+    **options: Any,
 ) -> None:
-    """Show what is in a source and what cleaning would remove. Several are compared.
+    """Show what is in a source and what cleaning would remove. Each path is a column.
 
     Example: quartz inspect raw/c4 raw/fineweb-edu --html compared.html
     """
-    settings = source.source_settings(locals())
+    settings = source.source_settings(options | {"good": good, "scorer": scorer})
     from smokyquartz.api.inputs import as_paths
     from smokyquartz.cli.inspection_view import inspection_view
 

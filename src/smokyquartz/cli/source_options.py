@@ -1,5 +1,7 @@
 """The options by which `clean`, `inspect` and `init` are told how to read and judge a source."""
 
+import inspect
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
@@ -13,7 +15,7 @@ def _option(metavar: str, help: str) -> Any:
 
 Paths = Annotated[
     list[str] | None,
-    typer.Argument(metavar="PATH...", help="Files, folders, globs or URLs.", show_default=False),
+    typer.Argument(metavar="PATH", help="Files, folders, globs or URLs.", show_default=False),
 ]
 Hub = Annotated[list[str] | None, _option("NAME[:CONFIG]", "A data set on the Hub. Repeatable.")]
 Config = Annotated[str | None, _option("NAME", "The data set's configuration.")]
@@ -51,6 +53,40 @@ Good = Annotated[
 ]
 Scorer = Annotated[str | None, _option("RUN", "Use the quality scorer of this run.")]
 ScoreField = Annotated[str | None, _option("F", "Use the quality score in this field.")]
+NoMask = Annotated[bool, typer.Option("--no-mask", help="Leave personal data.")]
+
+
+def _shared(
+    kind: Kind = None,
+    encoding: Encoding = None,
+    text_field: TextField = None,
+    url_field: UrlField = None,
+    likes_field: LikesField = None,
+    format: Format = None,
+    max_record_mb: MaxRecordMb = None,
+    skip_damaged: SkipDamaged = False,
+    hub: Hub = None,
+    config: Config = None,
+    split: Split = None,
+    revision: Revision = None,
+    limit: Limit = None,
+    preset: Preset = None,
+    rule: Rule = None,
+    function: Function = None,
+    languages: Languages = None,
+    score_field: ScoreField = None,
+    no_mask: NoMask = False,
+) -> None:
+    """Only its signature is used."""
+
+
+def with_source_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer reads options from a signature. This puts the shared ones in place of `**options`."""
+    *own, _ = inspect.signature(command).parameters.values()
+    shared = inspect.signature(_shared).parameters.values()
+    command.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
+    return command
+
 
 _SAME_NAME = (
     "hub config split revision limit kind format encoding max_record_mb skip_damaged preset "

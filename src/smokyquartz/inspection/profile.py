@@ -16,10 +16,11 @@ from smokyquartz.inspection.problems import Problem, find_problems
 from smokyquartz.inspection.scores import Scores, describe_scores
 from smokyquartz.quality.ranks import ranking_of
 from smokyquartz.quality.scorer import Scorer
-from smokyquartz.recipe import Source
+from smokyquartz.recipe import Recipe, Source
 from smokyquartz.sources.sample import sample_source
 from smokyquartz.store.files import Json
 
+SAMPLE = 2000  # documents
 LENGTH_EDGES = [100, 300, 1000, 3000, 10_000, 30_000, 100_000]  # characters
 _PERCENTILES = (10, 50, 90, 99)
 _BYTES_PER_DOCUMENT = 16_000  # on average, at most: a sample of books has fewer documents
@@ -59,8 +60,17 @@ class Profile:
     examples: list[Example]
 
 
-def profile_source(
-    name: str, source: Source, folder: Path, documents: int, scorer: Scorer | None = None
+def profile_sources(
+    recipe: Recipe, documents: int, scorer: Scorer | None = None
+) -> dict[str, Profile]:
+    return {
+        name: _profile(name, source, recipe.folder, documents, scorer)
+        for name, source in recipe.sources.items()
+    }
+
+
+def _profile(
+    name: str, source: Source, folder: Path, documents: int, scorer: Scorer | None
 ) -> Profile:
     cleaner = Cleaner(name, source, folder)
     cleaner.prepare()

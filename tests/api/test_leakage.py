@@ -57,6 +57,8 @@ def test_subjects_and_a_limit_choose_what_is_reported(folder):
         ("run", {"general": "text.txt"}, "needs a model"),
         ("run", {"limit": 0}, "1 or more"),
         ("run", {"task": "needle"}, "no fixed items"),
+        ("run", {"task": "mmlu,cmmlu"}, "one task to each"),
+        ("run", {"subjects": ["a", "c"]}, "no subject 'c'"),
         ("web", {"loss": False}, "not a run"),
         ("missing", {}, "does not exist"),
     ],

@@ -247,6 +247,7 @@ def test_each_process_takes_a_gpu_of_its_own(tmp_path):
     ("task", "options", "message"),
     [
         ("mmlu", {"limit": 0}, "--limit should be greater than 0"),
+        ("needle", {"context": 10**12}, "--context should be less than or equal to 4000000"),
         ("mmlu", {"devices": 0}, "--devices is 0"),
         ("mmlu", {"protocol": "lm_eval"}, "'official' or 'lm-eval'"),
         ("mmlu", {"subjects": ["anatomy", "anatomie"]}, "no subject 'anatomie'"),

@@ -1,6 +1,8 @@
 """Cases worked out from the official definitions, and then LongBench's own code."""
 
 import math
+import re
+from itertools import product
 
 import pytest
 from hypothesis import given, settings
@@ -11,6 +13,7 @@ from smokyquartz.evaluation.batch import ItemResult
 from smokyquartz.evaluation.scores import summarise
 from smokyquartz.evaluation.writing import writing_of
 from smokyquartz.tasks.items import Item, Task
+from smokyquartz.tasks.long_texts import COLUMNS
 
 CLASSES = ("体育", "体育产业", "财经")
 
@@ -92,6 +95,38 @@ def test_the_metrics_are_those_of_longbenchs_code(prediction, answer):
         (metrics.edit_similarity, official.code_sim_score, line),
     ]:
         assert ours(text, answer) == pytest.approx(theirs(text, answer), abs=1e-6)
+
+
+_WRITTEN = [("longbench", name) for name in COLUMNS]
+_WRITTEN += [(name.partition(":")[0], name) for name in ("bbh", "bbh:cot", "own", "narrativeqa")]
+_PIECES = [
+    "the answer is",
+    " ",
+    "\n",
+    "\r",
+    ".",
+    "。",
+    "Q:",
+    "`",
+    "体育",
+    "a",
+    "\ufffd",
+    "\0",
+    "{}",
+]
+_OUTPUT = st.lists(st.sampled_from(_PIECES) | st.text(max_size=2), max_size=12).map("".join)
+
+
+@settings(max_examples=40)
+@given(_OUTPUT, _OUTPUT)
+def test_any_output_gets_a_mark_from_0_to_1(output, answer):
+    item = Item("", 0, "", (answer,), classes=CLASSES)
+    for (kind, name), protocol in product(_WRITTEN, ["official", "lm-eval"]):
+        writing = writing_of(kind, name, name, protocol)
+        kept = re.split(writing.stop, output)[0] if writing.stop else output
+        if prediction := writing.parse(kept):
+            assert prediction in output
+            assert 0 <= writing.mark(prediction, item) <= 1
 
 
 def summary(kind, scores, protocol="official", **fields):

@@ -75,6 +75,7 @@ def test_subjects_splits_passages_and_several_answers(tmp_path):
         ("q.csv", "Why?,one,two,A\nHow?,one,two,B\n", "a header that names them"),
         ("q.csv", "question,answer\n天,蓝\n".encode("gbk"), "Save the file as UTF-8"),
         ("q.jsonl", '{"question": "a", "answer": "b"}\n{"question": \n', "row 2 cannot be read"),
+        ("q.csv", "question,B,C,answer\nx,1,2,B\n", "an option B but no A"),
         ("q.csv", "question,A,B,D,answer\nx,1,2,3,A\n", "an option D but no C"),
         ("q.jsonl", one(choices={"text": ["x", "y"], "label": ["A", "B"]}), "keys text, label"),
         ("q.jsonl", one(options={"1": "x", "2": "y"}), "have the keys 1, 2"),

@@ -17,7 +17,6 @@ _CHINESE_MARKS = (
     "〔〕〖〗〘〙〚〛〜〝〞〟〰〾〿–—‘’‛“”„‟…‧﹏"
 )
 _NO_MARKS = str.maketrans("", "", string.punctuation + _CHINESE_MARKS)
-_DEEPEST_CALL = 20_000
 
 
 def same_text(prediction: str, answer: str) -> float:
@@ -52,13 +51,14 @@ def chinese_rouge(prediction: str, answer: str) -> float:
     """ROUGE-L as the `rouge` package has it, which counts distinct words and parts at each `.`."""
     from rouge import Rouge
 
-    sys.setrecursionlimit(max(sys.getrecursionlimit(), _DEEPEST_CALL))  # a call for each word
+    texts, usual = [" ".join(_segment(t)) for t in (prediction, answer)], sys.getrecursionlimit()
+    sys.setrecursionlimit(usual + sum(map(len, texts)))  # it makes a call for each word
     try:
-        (scores,) = Rouge(["rouge-l"]).get_scores(
-            *(" ".join(_segment(t)) for t in (prediction, answer))
-        )
+        (scores,) = Rouge(["rouge-l"]).get_scores(*texts)
     except ValueError:  # one has no word
         return 0
+    finally:
+        sys.setrecursionlimit(usual)
     return round(float(scores["rouge-l"]["f"]), 7)  # it adds 1e-8 to its divisor
 
 

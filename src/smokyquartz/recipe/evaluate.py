@@ -15,7 +15,7 @@ class Scoring(Table):
 
     protocol: Protocol = "official"
     shots: NonNegativeInt | None = None  # by default the task's own number
-    context: Annotated[int, Field(ge=16)] | None = None  # by default the model's
+    context: Annotated[int, Field(ge=16, le=4_000_000)] | None = None  # by default the model's
     chat: bool | None = None  # by default, if the model is tuned for chat
     precision: Precision | None = None  # by default bf16 on a GPU that has it, and else fp32
 

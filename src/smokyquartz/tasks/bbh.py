@@ -1,8 +1,9 @@
 """BIG-Bench Hard, from its repository: the examples, and the worked ones that are its shots."""
 
-import json
 import re
 from pathlib import Path
+
+import orjson
 
 from smokyquartz.tasks.exams import missing_subjects
 from smokyquartz.tasks.items import Content, Item
@@ -16,7 +17,7 @@ def read_bbh(paths: list[Path]) -> Content:
     splits: dict[str, list[Item]] = {"test": [], "dev": []}
     titles = {}
     for path in (path for path in paths if path.suffix == ".json"):
-        subject, examples = path.stem, json.loads(path.read_text("utf-8-sig"))["examples"]
+        subject, examples = path.stem, orjson.loads(path.read_text("utf-8-sig"))["examples"]
         if subject not in prompts:
             raise ValueError(f"cot-prompts/{subject}.txt is missing")
         _canary, prompt = prompts[subject].read_text("utf-8-sig").split("-----\n", 1)

@@ -1,11 +1,15 @@
 """The tasks by name, and where their files are."""
 
+import csv
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
+
+from pyarrow import ArrowException
 
 from smokyquartz.errors import QuartzError, suggestion
 from smokyquartz.sources.files import find_files
@@ -13,10 +17,10 @@ from smokyquartz.store.files import digest_json
 from smokyquartz.store.memo import Memo
 from smokyquartz.tasks import bbh, exams, long_texts, own
 from smokyquartz.tasks.download import Origin, download
-from smokyquartz.tasks.items import Content, Task
+from smokyquartz.tasks.items import Content, Item, Task
 
 # Published files that are cut short or are of another kind fail in these ways.
-_MISREAD = (ValueError, LookupError, TypeError)
+_MISREAD = (ValueError, LookupError, TypeError, AttributeError, OSError, csv.Error, ArrowException)
 
 
 class Benchmark(NamedTuple):
@@ -169,6 +173,8 @@ def _read_benchmark(name: str, files: list[Path]) -> Content:
         content = BENCHMARKS[name].read(files)
         if not content.splits.get("test"):
             raise ValueError("they hold no test item")
+        for item in chain(*content.splits.values()):
+            _check_texts(item)
     except _MISREAD as error:
         why = f"{error} is missing" if isinstance(error, KeyError) else str(error)
         raise QuartzError(
@@ -176,3 +182,9 @@ def _read_benchmark(name: str, files: list[Path]) -> Content:
             "Give the official download, unpacked."
         ) from error
     return content
+
+
+def _check_texts(item: Item) -> None:
+    texts = (item.subject, item.question, item.context, *item.answers, *item.options, *item.classes)
+    if not item.answers or not all(isinstance(text, str) for text in texts):
+        raise ValueError(f"item {item.index} of {item.subject} lacks a text or an answer")

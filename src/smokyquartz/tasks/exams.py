@@ -28,7 +28,8 @@ def read_mmlu(paths: list[Path]) -> Content:
         else:
             for row in pq.read_table(path).to_pylist():
                 options = dict(zip(_LETTERS, row["choices"], strict=True))
-                yield split, row["subject"], row | options | {"answer": _LETTERS[row["answer"]]}
+                answer = dict(enumerate(_LETTERS)).get(row["answer"], str(row["answer"]))
+                yield split, row["subject"], row | options | {"answer": answer}
 
     splits = _items(row for path in paths for row in rows(path))
     titles = {item.subject: item.subject.replace("_", " ") for item in splits["test"]}

@@ -1,11 +1,13 @@
 """LongBench's Chinese set and NarrativeQA."""
 
-import json
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
+import orjson
 import pyarrow.parquet as pq
 
+from smokyquartz.store.files import Json
 from smokyquartz.tasks.exams import missing_subjects, read_csv
 from smokyquartz.tasks.items import Content, Item
 
@@ -27,20 +29,17 @@ def read_longbench(paths: list[Path]) -> Content:
     items = []
     for path in paths:
         with path.open(encoding="utf-8-sig") as lines:
-            for index, row in enumerate(map(json.loads, filter(str.strip, lines))):
-                classes = tuple(row["all_classes"] or ())
-                items.append(
-                    Item(
-                        path.stem,
-                        index,
-                        row["input"],
-                        tuple(row["answers"]),
-                        context=row["context"],
-                        classes=classes,
-                        chance=1 / len(classes) if classes else 0,
-                    )
-                )
+            rows = map(orjson.loads, filter(str.strip, lines))
+            items += [_longbench_item(path.stem, index, row) for index, row in enumerate(rows)]
     return Content({"test": items}, notes=missing_subjects({"test": items}, len(COLUMNS)))
+
+
+def _longbench_item(subject: str, index: int, row: Json) -> Item:
+    answers, classes = row["answers"], row["all_classes"] or []
+    if not isinstance(answers, list) or not isinstance(classes, list):
+        raise TypeError(f"the answers or classes of item {index} of {subject} are not a list")
+    item = Item(subject, index, row["input"], tuple(answers), context=row["context"])
+    return replace(item, classes=tuple(classes), chance=1 / len(classes)) if classes else item
 
 
 def read_narrativeqa(paths: list[Path]) -> Content:

@@ -66,7 +66,7 @@ def _options(row: int, fields: Json) -> tuple[str, ...]:
     if listed is None or listed == []:
         listed = [fields[letter] for letter in takewhile(fields.__contains__, LETTERS.lower())]
         lacked = LETTERS[len(listed) :]
-        if listed and lacked[1:] and _text(fields.get(lacked[1].lower())):
+        if lacked[1:] and _text(fields.get(lacked[1].lower())):
             raise ValueError(f"row {row} has an option {lacked[1]} but no {lacked[0]}")
     elif not isinstance(listed, list):
         raise ValueError(f"the options of row {row} are not a list. In CSV, use columns A, B, C...")

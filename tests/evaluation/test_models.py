@@ -1,5 +1,6 @@
 """Each kind of network, against transformers run on one whole text at a time."""
 
+import json
 import math
 import random
 from itertools import pairwise
@@ -103,6 +104,20 @@ def test_another_architecture_reads_long_rows_in_parts(tmp_path, monkeypatch):
     firsts = theirs(torch.tensor(prompts)).logits[:, -1, :700].argmax(-1, keepdim=True).tolist()
     assert ours.complete(prompts, 1, None) == [*map(ours.text, firsts)]
     assert max(passes) == 128
+
+
+def test_a_models_config_brings_in_no_code(tmp_path):
+    folder = write_other(tmp_path, "gemma2", OTHERS["gemma2"])
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    config = json.loads((folder / "config.json").read_text())
+    config["auto_map"] = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    config["attn_implementation"] = "of its own choice"  # which could be a kernel on the Hub
+    (folder / "config.json").write_text(json.dumps(config))
+    assert open_model(folder).losses(["a text"])[0] > 0
+    (folder / "config.json").write_text(json.dumps(config | {"model_type": "own"}))
+    with pytest.raises(QuartzError, match="no code of its own is run"):
+        open_model(folder)
+    assert not (tmp_path / "ran").exists()
 
 
 def test_an_encoder_is_refused(tmp_path):

@@ -142,6 +142,7 @@ def _load(folder: Path, dtype: torch.dtype) -> Any:
             dtype=dtype,
             use_safetensors=True,
             trust_remote_code=False,
+            attn_implementation=None,  # its config could name a kernel to fetch from the Hub and run
             output_loading_info=True,
         )
     except Exception as error:  # each architecture fails in its own way

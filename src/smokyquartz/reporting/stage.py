@@ -17,7 +17,7 @@ from smokyquartz.store.run import Run
 from smokyquartz.store.spec import Spec
 from smokyquartz.store.stage import Stage
 
-VERSION = 1
+VERSION = 2
 REPORT_FILE = "report.html"
 
 

@@ -23,7 +23,7 @@ PROMPTS = ["The history of the", "据报道，", "def main("]
 TALK = [{"role": "user", "content": "What is smoky quartz? 烟晶是什么？"}]
 CPU, NEW_TOKENS, OPENING = torch.device("cpu"), 24, 256
 # About as many tokens as a CPU core reads in ten minutes, in enough steps for AdamW's averages.
-PHASE = {"steps": 48, "batch_tokens": 2048, "learning_rate": 6e-5}
+PHASE = {"steps": 48, "batch_tokens": 2048}
 
 
 @torch.no_grad()
@@ -75,13 +75,19 @@ def main(data: Path, run: Path) -> None:
         "phases": [PHASE],
         "monitoring": dict.fromkeys(often, PHASE["steps"]),
     }
-    smokyquartz.build(smokyquartz.parse_recipe(tables, data), run, until="train")
+    built = smokyquartz.build(smokyquartz.parse_recipe(tables, data), run, until="train")
     before, after = (held_out_losses(m, run) for m in (find_model(BASE), run / "models/base"))
     change = "{:+.3f} ({:+.3f} to {:+.3f})".format(*paired_interval(after, before))
     lower = sum(new < old for new, old in zip(after, before, strict=True))
     print_table(
         ["Nats per token before", "After", "Change (95% interval)", "Articles that fell"],
         [[f"{fmean(before):.3f}", f"{fmean(after):.3f}", change, f"{lower} of {len(after)}"]],
+    )
+    facts = built.stages["train"].facts["phases"]["base"]
+    own = [facts[when]["zh"] for when in ("validation_before", "validation")]
+    print_table(
+        ["The build's held-out tokens", "Loss before", "After"],
+        [[f"{own[0]['tokens']:,}", *(f"{scores['loss']:.3f}" for scores in own)]],
     )
 
 

@@ -15,7 +15,7 @@ from support import edit, quartz, write_jsonl
 from smokyquartz import QuartzError, evaluate
 from smokyquartz.cli.score_summary import score_summary
 from smokyquartz.evaluation import answering
-from smokyquartz.evaluation.examination import take_seat
+from smokyquartz.evaluation.devices import take_seat
 from smokyquartz.evaluation.models import open_model
 from smokyquartz.evaluation.prompts import _continuations
 from smokyquartz.evaluation.tables import score_tables

@@ -13,7 +13,8 @@ from reading_support import Handler, serving, zipped
 
 from smokyquartz import QuartzError
 from smokyquartz.store.memo import Memo
-from smokyquartz.tasks.catalog import BENCHMARKS, find_tasks
+from smokyquartz.tasks.benchmarks import BENCHMARKS
+from smokyquartz.tasks.catalog import find_tasks
 
 
 @pytest.fixture(scope="module")
@@ -114,7 +115,8 @@ _FETCH = """
 import sys
 from pathlib import Path
 from smokyquartz.store.memo import Memo
-from smokyquartz.tasks.catalog import BENCHMARKS, Origin, find_tasks
+from smokyquartz.tasks.benchmarks import BENCHMARKS, Origin
+from smokyquartz.tasks.catalog import find_tasks
 
 BENCHMARKS["bbh"] = BENCHMARKS["bbh"]._replace(origin=Origin(sys.argv[1] + "/bbh.zip"))
 for name in sys.argv[2:]:

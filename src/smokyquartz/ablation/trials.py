@@ -9,7 +9,7 @@ from smokyquartz import progress
 from smokyquartz.ablation.corpora import Builder, Prepared
 from smokyquartz.ablation.yardstick import Yardstick
 from smokyquartz.errors import QuartzError
-from smokyquartz.evaluation.examination import take_seat
+from smokyquartz.evaluation.devices import take_seat
 from smokyquartz.evaluation.model_files import ModelFiles
 from smokyquartz.evaluation.scores import Scores
 from smokyquartz.pipeline import course_of

@@ -1,34 +1,28 @@
 """Score one model on some tasks: batch by batch into a store, on one device or several."""
 
-import fcntl
 import os
 import re
 import tempfile
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
-from functools import lru_cache, partial
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 
-from smokyquartz.errors import QuartzError
 from smokyquartz.evaluation.batch import ITEMS, ITEMS_FILE, Batch, ItemResult, batches
+from smokyquartz.evaluation.devices import answer_batch, device_count, loaded_model
 from smokyquartz.evaluation.dialect import Dialect
 from smokyquartz.evaluation.lengths import to_measure
 from smokyquartz.evaluation.model_files import ModelFiles
 from smokyquartz.recipe.evaluate import Evaluate, Scoring
 from smokyquartz.store.entries import Entry, Store
-from smokyquartz.store.files import Json, digest_json
+from smokyquartz.store.files import digest_json
 from smokyquartz.store.spec import Spec
 from smokyquartz.store.stage import Job, Workshop
 from smokyquartz.tasks.items import Task, select
 from smokyquartz.workers import Workers
-
-if TYPE_CHECKING:
-    from smokyquartz.evaluation.models import Model
 
 VERSION = 1
 _LONGEST_PROMPT = 16_000  # characters that are kept in memory: each question repeats its story
@@ -75,18 +69,18 @@ class Examination:
 
     def run(self, store: Store, devices: int | None, label: str) -> list[Examined]:
         jobs = [job for _, own in self.jobs for job in own]
-        count = _device_count(devices) if not all(store.find(job.spec) for job in jobs) else 1
+        count = device_count(devices) if not all(store.find(job.spec) for job in jobs) else 1
         store.scratch.mkdir(parents=True, exist_ok=True)
         with (
             tempfile.TemporaryDirectory(dir=store.scratch) as shared,
             Workers(min(count, len(jobs)), Path(shared), least_bytes=0) as workers,
         ):
             seats = Path(shared) if count > 1 else None
-            make = partial(_answer_batch, self.model, self.scoring, seats)
+            make = partial(answer_batch, self.model, self.scoring, seats)
             try:
                 parts = iter(Workshop(store, workers).make_parts(make, jobs, label))
             finally:
-                _loaded.cache_clear()
+                loaded_model.cache_clear()
         return [Examined(task, list(islice(parts, len(own)))) for task, own in self.jobs]
 
 
@@ -110,59 +104,3 @@ def _spec(model: ModelFiles, scoring: Scoring, batch: Batch) -> Spec:
     content = digest_json([batch.kind, style, batch.title, len(batch.shots), rows, stories])
     inputs = {"model": model.digest, "items": content}
     return Spec("evaluate-items", VERSION, scoring.model_dump(exclude={"shots"}), inputs)
-
-
-def _device_count(asked: int | None) -> int:
-    import torch
-
-    gpus = torch.cuda.device_count()
-    if asked is not None and (asked < 1 or 0 < gpus < asked):
-        raise QuartzError(f"--devices is {asked}. Give from 1 to {gpus or 'the number of cores'}.")
-    return asked or gpus or 1
-
-
-def _answer_batch(
-    files: ModelFiles, scoring: Scoring, seats: Path | None, batch: Batch, folder: Path
-) -> Json:
-    import torch
-
-    from smokyquartz.evaluation.answering import answer
-
-    try:
-        model = _loaded(files, scoring, seats)
-        rows = [vars(result) for result in answer(model, batch, scoring.protocol)]
-    except torch.OutOfMemoryError as error:
-        raise QuartzError(
-            f"The GPU ran out of memory on {batch.name}. Finished items are kept. "
-            "Free the GPU of other programs, or give a smaller --context."
-        ) from error
-    table = pa.Table.from_pylist(rows, ITEMS)
-    pq.write_table(table, folder / ITEMS_FILE, compression="zstd", use_dictionary=False)
-    return {"precision": model.precision}
-
-
-@lru_cache(1)
-def _loaded(files: ModelFiles, scoring: Scoring, seats: Path | None) -> "Model":
-    """Once in each process, on the first GPU that no other has taken."""
-    import torch
-
-    from smokyquartz.evaluation.models import Model
-    from smokyquartz.model.device import best_device
-
-    device = best_device()
-    if seats and device.type == "cuda":
-        torch.cuda.set_device(take_seat(seats))
-    return Model(files.folder, files.weights, scoring, device)
-
-
-def take_seat(seats: Path) -> int:
-    """The lowest number that no living process holds."""
-    number = 0
-    while True:
-        seat = os.open(seats / f"seat-{number}", os.O_CREAT | os.O_WRONLY)
-        try:
-            fcntl.flock(seat, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return number
-        except BlockingIOError:
-            os.close(seat)
-            number += 1

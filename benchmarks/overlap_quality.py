@@ -1,6 +1,6 @@
 """What the overlap scan finds of planted items, and what else it flags.
 
-Usage: python benchmarks/overlap_quality.py DATA BENCHMARKS [--tune]
+Usage: python benchmarks/overlap_quality.py DATA BENCHMARKS [--tune] [--seed N]
 
 Thresholds are compared (`--tune`) on the subjects at even places in the alphabet, and the figures
 are reported on the others.
@@ -30,6 +30,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("benchmarks")
     parser.add_argument("--tune", action="store_true")
+    parser.add_argument("--seed", type=int, default=1)
     given = parser.parse_args()
     names = ["mmlu", "cmmlu", "narrativeqa"]
     *exams, stories = (t.load() for t in find_tasks(names, given.benchmarks, Path.cwd(), Memo()))
@@ -41,18 +42,23 @@ def main() -> None:
     rows = []
     for task, source in zip(exams, ("en_web", "zh_web"), strict=True):
         hosts = [record["text"][:2000] for record in corpus[source]]
-        rows += [measure(task, least, given.tune, hosts, texts) for least in choices]
+        rows += [measure(task, least, given.tune, given.seed, hosts, texts) for least in choices]
     header = ["Task", "Thresholds", "Planted", *(form.__name__ for form in FORMS)]
     print_table([*header, "Rest", "Rest flagged", "of them in the real corpus"], rows)
     print(find_stories(stories, corpus))
 
 
 def measure(
-    task: Task, least: Thresholds, tune: bool, hosts: Sequence[str], corpus: Sequence[str]
+    task: Task,
+    least: Thresholds,
+    tune: bool,
+    seed: int,
+    hosts: Sequence[str],
+    corpus: Sequence[str],
 ) -> list[object]:
     finder, listed = build_finder([task], least)
     subjects = set(sorted({item.subject for item in task.test})[0 if tune else 1 :: 2])
-    draw, planted, rest = random.Random(1), list[Listed](), list[Listed]()
+    draw, planted, rest = random.Random(seed), list[Listed](), list[Listed]()
     for own in listed:
         if own.split == "test" and own.item.subject in subjects:
             (planted if draw.random() < PLANTED else rest).append(own)

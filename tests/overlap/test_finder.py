@@ -42,6 +42,12 @@ def test_an_item_is_found_however_it_is_set(text):
     assert found_in(quiz((TIDE, CAUSES)), f"{han(1, 300)} {text} {han(2, 300)}") == [[0]]
 
 
+def test_a_slip_in_the_middle_of_a_short_question_is_made_up_for_by_its_options():
+    slipped = "What makes the harbur water rise twice daily?"
+    items = quiz((slipped.replace("harbur", "harbour"), CAUSES))
+    assert found_in(items, f"{slipped} {' / '.join(CAUSES)}", slipped) == [[0], []]
+
+
 def test_a_very_short_question_needs_its_options():
     items = quiz(("鲸属于", ["哺乳类", "鱼类", "两栖类", "爬行类"]))
     pages = [

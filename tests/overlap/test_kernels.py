@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from smokyquartz.overlap.grams import keys_at, sift, units_of
-from smokyquartz.overlap.judging import BUCKETS, Thresholds, judge
+from smokyquartz.overlap.judging import BUCKETS, FEW_WORDS, Thresholds, judge
 from smokyquartz.overlap.probes import FEW_SHARERS, GRAM, weigh
 from smokyquartz.overlap.search import MARGIN, PAIR, choose_seeds, search
 
@@ -24,8 +24,8 @@ PROBES = st.lists(
 )
 
 
-def grams(part):
-    length = min(GRAM, len(part))
+def grams(part, run=GRAM):
+    length = min(run, len(part))
     return [part[at : at + length] for at in range(len(part) - length + 1)] if part else []
 
 
@@ -38,9 +38,9 @@ def unit_sharers(part, probes):
     return [max(counts[max(at - GRAM + 1, 0) : at + 1]) for at in range(len(part))]
 
 
-def places(part, window):
+def places(part, window, run):
     """Where each unit is found, or None: straight on from the last gram, or else in a new one."""
-    own = grams(part)
+    own = grams(part, run)
     shift = next((window.find(gram) - at for at, gram in enumerate(own) if gram in window), None)
     for at, unit in enumerate(part):
         first = min(at, len(own) - 1)
@@ -53,18 +53,23 @@ def places(part, window):
             yield None
 
 
-def plain_judge(probe, probes, window):
-    parts = [list(zip(places(p, window), unit_sharers(p, probes), strict=True)) for p in probe]
+def plain_share(probe, probes, window, run):
+    parts = [[*zip(places(p, window, run), unit_sharers(p, probes), strict=True)] for p in probe]
     found = [[(place, n) for place, n in part if place is not None] for part in parts]
     apart_found, apart = ([sum((1 / n) ** 4 for _, n in p) for p in own] for own in (found, parts))
-    share = max(apart_found[0] / apart[0], sum(apart_found) / sum(apart))
+    share = max(apart_found[0] / apart[0] * (run == GRAM), sum(apart_found) / sum(apart))
     first_uses = {}
     for place, n in (unit for part in found for unit in part):
         first_uses.setdefault(place, 1 / n)
     evidence = sum(first_uses.values()) * (len(found[0]) / len(parts[0]))
     if share >= LEAST.share and evidence >= LEAST.evidence:
         return sum(map(len, found)) / sum(map(len, parts))
-    return all(part in window for part in probe)
+    return 0
+
+
+def plain_judge(probe, probes, window, runs=(GRAM,)):
+    shares = (plain_share(probe, probes, window, run) for run in runs)
+    return next(filter(None, shares), all(part in window for part in probe))
 
 
 def plain_seeds(probe, probes):
@@ -87,14 +92,18 @@ def test_a_unit_has_the_sharers_of_its_commonest_gram(probes):
     assert weigh(probes)[0].sharers.tolist() == expected
 
 
-@given(PROBES, st.data())
-def test_a_window_is_judged_as_stated(probes, data):
+@given(PROBES, st.booleans(), st.data())
+def test_a_window_is_judged_as_stated(probes, in_words, data):
+    def spelt(text):
+        return " ".join(text).translate(str.maketrans("甲乙丙", "abc")) if in_words else text
+
     window = data.draw(documents(probes))
     room = np.empty((2, BUCKETS + MARGIN), np.int32)
-    weighed, ids = weigh(probes)[0], units_of([window]).ids
+    weighed, ids = weigh([[*map(spelt, p)] for p in probes])[0], units_of([spelt(window)]).ids
+    runs = (GRAM, FEW_WORDS) if in_words else (GRAM,)
     for number, probe in enumerate(probes):
         share = judge(weighed, number, ids, LEAST, *room)
-        assert share == pytest.approx(float(plain_judge(probe, probes, window)))
+        assert share == pytest.approx(float(plain_judge(probe, probes, window, runs)))
 
 
 @given(PROBES, st.data())

@@ -20,7 +20,7 @@ from smokyquartz.tasks.items import Item, Task
 from smokyquartz.text.kernel import view_texts
 from smokyquartz.text.units import split_units
 
-VERSION = 1
+VERSION = 2
 
 _LISTED_OPTION = re.compile(r"\n(?:Options:\n)?\([A-Z]\) ")  # BBH has them in the question
 

@@ -84,7 +84,9 @@ def in_words(field, plural=""):
     if field["type"] == "integer" and above is not None:
         least, above = least or above + 1, None
     bounds = {"≥": least, ">": above, "≤": field.get("maximum")}
-    limits = ", ".join(f"{sign} {bound:g}" for sign, bound in bounds.items() if bound is not None)
+    limits = ", ".join(
+        f"{sign} {bound:,.12g}" for sign, bound in bounds.items() if bound is not None
+    )
     return f"{field['type']}{plural} {limits}".strip()
 
 

@@ -6,6 +6,8 @@ import pytest
 from reading_support import column, json_lines, plan, read, read_plan, save
 
 from smokyquartz import QuartzError
+from smokyquartz.store.files import write_json
+from smokyquartz.store.record import read_record
 
 LINE = json_lines(["x"])
 
@@ -55,6 +57,7 @@ def test_a_download_is_read_without_its_paperwork(tmp_path):
     assert names(tmp_path / "**" / "*.jsonl") == ["data/a.jsonl"]
     save(tmp_path / "out/raw.jsonl", LINE)
     assert names(tmp_path / "out" / "**") == ["raw.jsonl"]
+    write_json(tmp_path / "out/run.json", read_record(tmp_path))
     assert names(tmp_path / "out") == ["d.jsonl"]
 
 

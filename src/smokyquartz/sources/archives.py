@@ -12,10 +12,11 @@ from typing import IO, Self
 from smokyquartz.sources.content import Content
 from smokyquartz.sources.names import Chooser, as_text
 from smokyquartz.sources.records import DamageError, Mark
-from smokyquartz.sources.streams import BlockFile
+from smokyquartz.sources.streams import BLOCK_BYTES, BlockFile
 
 # A member's name, and its bytes or the reason to skip it.
 Members = Iterator[tuple[str, IO[bytes] | str]]
+_EXTENSIONS = (b"L", b"K", b"x", b"X", b"g")  # the types of tar entry that extend a header
 
 
 class _Names:
@@ -62,7 +63,14 @@ def zip_marks(content: Content) -> Iterator[Mark]:
 
 
 class _CheckedHeader(tarfile.TarInfo):
-    """Left alone, `tarfile` takes a broken or missing header for the end of the archive."""
+    """Left alone, `tarfile` takes a broken or missing header for the end of the archive, and
+    holds a long name whole however long it says that it is.
+    """
+
+    def _proc_member(self, archive: tarfile.TarFile) -> Self:
+        if self.type in _EXTENSIONS and self.size > BLOCK_BYTES:
+            raise DamageError(f"a member's header is {self.size:,} bytes long")
+        return super()._proc_member(archive)  # type: ignore[misc,no-any-return]
 
     @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> Self:

@@ -1,6 +1,7 @@
 """Fields of a record, nested ones too, and templates that make one text of several."""
 
 import re
+from functools import lru_cache
 from typing import Any
 
 import orjson
@@ -31,11 +32,16 @@ def names_in(text: str) -> list[str]:
 
 def resolve(name: str, keys: Keys) -> FieldPath | None:
     """The steps to `name` in records that have `keys`, whatever their case and padding."""
-    spellings = {str(key).strip().lower(): key for key in keys} | {key: key for key in keys}
+    spellings = _spellings(keys)
     for first, *deeper in ([name], name.split(".")):
         if key := spellings.get(first) or spellings.get(first.strip().lower()):
             return key, *deeper
     return None
+
+
+@lru_cache(1)  # every field of every layout is looked for in the same keys
+def _spellings(keys: Keys) -> dict[str, str]:
+    return {str(key).strip().lower(): key for key in keys} | {key: key for key in keys}
 
 
 def lookup(value: Any, path: FieldPath) -> Any:
@@ -88,7 +94,7 @@ def as_utf8(value: Any) -> bytes:
     if isinstance(value, bytes):
         return value
     if isinstance(value, str):
-        return value.encode()
+        return value.encode("utf-8", "surrogatepass")  # half an emoji is found to be invalid later
     if isinstance(value, dict | list):
         parts = map(as_utf8, value.values() if isinstance(value, dict) else value)
         return b"\n".join(filter(None, parts))

@@ -18,7 +18,8 @@ from smokyquartz.errors import QuartzError
 from smokyquartz.sources import remote
 from smokyquartz.sources.names import Chooser, as_text, is_hidden
 from smokyquartz.store.memo import stamp
-from smokyquartz.store.run import PUBLIC_FOLDERS, is_run
+from smokyquartz.store.record import is_run, read_record
+from smokyquartz.store.run import PUBLIC_FOLDERS
 
 Skipped = dict[str, list[str]]  # by reason, the names of files
 
@@ -127,6 +128,7 @@ def _list_local(path: str, folder: Path, skipped: Skipped) -> Iterator[_Found]:
         yield _Found(str(base.parent), base.name, str(base), base.stat().st_size, True)
         return
     if not pattern and is_run(base):
+        read_record(base)  # which refuses a newer format
         base = base / "corpus"
         if not base.is_dir():
             raise QuartzError(f"{base.parent} is a run with no corpus. Is it the --out folder too?")

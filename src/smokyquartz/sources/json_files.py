@@ -142,6 +142,8 @@ def _parse_around(key: str, data: bytes, starts: Offsets, ends: Offsets) -> list
 
 
 def parse_record(frame: bytes) -> Record:
+    if frame.isspace():
+        return None
     try:
         value = orjson.loads(frame)
     except orjson.JSONDecodeError:

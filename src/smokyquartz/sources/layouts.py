@@ -91,6 +91,12 @@ class Layouts:
 
     def document(self, record: Json) -> Document | Fault:
         """Takes `record` apart."""
+        try:
+            return self._document(record)
+        except RecursionError:
+            return unreadable("its fields lie too deep")
+
+    def _document(self, record: Json) -> Document | Fault:
         reading = self._reading(record)
         if reading is None or (text := reading.text.take(record)) is None:
             return self._no_text(record)

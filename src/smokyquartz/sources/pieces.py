@@ -10,8 +10,7 @@ from smokyquartz.sources.content import Content
 from smokyquartz.sources.files import File, Skipped, find_files
 from smokyquartz.sources.formats import FORMATS, detect
 from smokyquartz.sources.names import expansion
-from smokyquartz.sources.reader import DAMAGE
-from smokyquartz.sources.records import WHOLE, Span, cut
+from smokyquartz.sources.records import DAMAGE, WHOLE, Span, cut
 from smokyquartz.store.memo import Memo
 
 _LEAST_BYTES = 4096  # what opening a file costs, in the time that this much text takes
@@ -53,7 +52,7 @@ def cut_file(file: File, source: SourceReading, size: int) -> list[Span]:
             if marks and reachable and (content.random_access or name == "warc"):
                 spans = cut(marks(content), size)
                 return spans if spans[0].size else [whole(file)]
-        except DAMAGE:
+        except (*DAMAGE, MemoryError):
             pass  # reading it says what is wrong, and where
     return [whole(file)]
 

@@ -15,8 +15,8 @@ from smokyquartz.sources.files import File
 from smokyquartz.sources.formats import detect
 from smokyquartz.sources.json_files import JsonLines, json_framing
 from smokyquartz.sources.pieces import INDEXED, Piece, cut_file, whole
-from smokyquartz.sources.reader import DAMAGE, Reader
-from smokyquartz.sources.records import WHOLE
+from smokyquartz.sources.reader import Reader
+from smokyquartz.sources.records import DAMAGE, WHOLE
 from smokyquartz.sources.review import notes_of
 from smokyquartz.sources.tally import stop_or_note
 from smokyquartz.store.files import Json

@@ -1,14 +1,9 @@
 """Read files of any format, and those inside them, keeping count of what could not be read."""
 
-import lzma
-import tarfile
-import zipfile
-import zlib
 from collections.abc import Iterator
 from typing import IO
 
-import pyarrow as pa
-
+from smokyquartz.errors import QuartzError
 from smokyquartz.recipe.reading import SourceReading
 from smokyquartz.sources.batches import Batcher
 from smokyquartz.sources.content import Content
@@ -17,21 +12,18 @@ from smokyquartz.sources.files import Skipped
 from smokyquartz.sources.formats import FORMATS, Archive, default_kind, detect
 from smokyquartz.sources.layouts import layouts_for
 from smokyquartz.sources.names import file_type
-from smokyquartz.sources.records import WHOLE, Chunk, DamageError, Span, unreadable
+from smokyquartz.sources.records import DAMAGE as DAMAGE
+from smokyquartz.sources.records import (
+    WHOLE,
+    Chunk,
+    DamageError,
+    Span,
+    is_the_systems,
+    unreadable,
+)
 from smokyquartz.sources.tables import table_records
 from smokyquartz.sources.tally import Tally, stop_or_note
 
-# What the libraries raise for a broken file. An OSError with a number is the system's, not that.
-DAMAGE = (
-    DamageError,
-    EOFError,
-    OSError,
-    lzma.LZMAError,
-    pa.ArrowInvalid,
-    tarfile.TarError,
-    zipfile.BadZipFile,
-    zlib.error,
-)
 _DEEPEST_ARCHIVE = 4
 _MAY_BE_EMPTY = ("parquet", "arrow", "warc")  # unlike a failed download, they say that they are
 
@@ -79,8 +71,13 @@ class Reader:
                 yield
                 if self.at_limit:
                     break
+        except MemoryError:
+            raise QuartzError(
+                f"There is not enough memory to read {name}. It is damaged, or else its batches "
+                "or row groups are too large: save it again with smaller ones."
+            ) from None
         except DAMAGE as error:
-            if getattr(error, "errno", None):
+            if is_the_systems(error):
                 raise
             self._give_up(tally, next_row, error)
             return

@@ -1,5 +1,10 @@
 """What the readers of all formats give, and where in a file they start and stop."""
 
+import errno
+import lzma
+import tarfile
+import zipfile
+import zlib
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeAlias
 
@@ -31,6 +36,27 @@ Chunks = Iterator[Chunk]
 
 class DamageError(Exception):
     """The rest of a file cannot be read."""
+
+
+# That, and what the libraries raise for a broken file.
+DAMAGE = (
+    DamageError,
+    EOFError,
+    NotImplementedError,  # a version or a type that does not exist
+    OSError,
+    RecursionError,
+    UnicodeDecodeError,  # in the name of a member or a column
+    lzma.LZMAError,
+    pa.ArrowException,
+    tarfile.TarError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
+
+
+def is_the_systems(error: BaseException) -> bool:
+    """Whether the disk failed, and not the file. A broken index can ask for an invalid seek."""
+    return getattr(error, "errno", None) not in (None, 0, errno.EINVAL)
 
 
 class Span(NamedTuple):

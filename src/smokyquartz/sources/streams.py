@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from isal import igzip_lib
 
-from smokyquartz.sources.records import DamageError
+from smokyquartz.sources.records import DAMAGE, DamageError, is_the_systems
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -34,13 +34,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[], Any]] = {
     rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.BZ2Decompressor,
     rb"\xfd7zXZ\x00": lzma.LZMADecompressor,
 }
-_CORRUPT: tuple[Any, ...] = (
-    DamageError,
-    OSError,
-    igzip_lib.IsalError,
-    lzma.LZMAError,
-    zstd.ZstdError,
-)
+_CORRUPT: tuple[Any, ...] = (*DAMAGE, igzip_lib.IsalError, zstd.ZstdError)
 
 
 def read_blocks(file: IO[bytes], length: int | None = None) -> Blocks:
@@ -67,7 +61,7 @@ def decompressed(blocks: Blocks, new_decompressor: Callable[[], Any]) -> Blocks:
                 yield b"".join(pieces)
                 pieces, size = [], 0
     except _CORRUPT as error:
-        if getattr(error, "errno", None):  # the disk's fault, not the file's
+        if is_the_systems(error):
             raise
         if size:
             yield b"".join(pieces)

@@ -16,6 +16,7 @@ _CHUNK_BYTES = 3 * 2**20
 # Sizes in a footer are of encoded data, which a dictionary can make any number of times smaller.
 _MOST_ROWS = 2048
 _LONG_STRING_BYTES = 200
+_AS_BYTES = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary()}
 _PAST_THE_CALENDAR = unreadable("a date in a nested field is out of range")
 
 
@@ -41,9 +42,18 @@ def parquet_marks(content: Content) -> Iterator[Mark]:
 
 def read_arrow(content: Content) -> Chunks:
     for batch in _arrow_batches(content):
+        _validate(batch)
         step = max(len(batch) * _CHUNK_BYTES // max(batch.nbytes, 1), 1)
         for start in range(0, len(batch), step):
             yield batch.slice(start, step)
+
+
+def _validate(batch: pa.RecordBatch) -> None:
+    """Arrow trusts a file's offsets, and a wrong one would have it read any part of memory."""
+    batch.validate()
+    for column in batch.columns:  # a string that is not UTF-8 costs only its own record
+        as_bytes = _AS_BYTES.get(column.type)
+        (column.view(as_bytes) if as_bytes else column).validate(full=True)
 
 
 def _arrow_batches(content: Content) -> Iterator[pa.RecordBatch]:
@@ -64,7 +74,7 @@ def arrow_marks(content: Content) -> Iterator[Mark]:
     rows = size = 0
     if content.head.startswith(b"ARROW1"):
         for number, batch in enumerate(_arrow_batches(content), 1):
-            rows, size = rows + len(batch), size + batch.nbytes
+            rows, size = rows + len(batch), size + batch.get_total_buffer_size()
             yield Mark(number, rows, size)
         return
     content.file.seek(0)
@@ -72,7 +82,7 @@ def arrow_marks(content: Content) -> Iterator[Mark]:
     for batch in stream:
         if stream.stats.num_dictionary_batches:  # later batches cannot be read without them
             return
-        rows, size = rows + len(batch), size + batch.nbytes
+        rows, size = rows + len(batch), size + batch.get_total_buffer_size()
         yield Mark(content.file.tell(), rows, size)
 
 

@@ -2,8 +2,8 @@
 
 import html
 import re
+from collections import Counter
 from collections.abc import Callable
-from itertools import accumulate
 
 import numpy as np
 from resiliparse.extract.html2text import extract_plain_text
@@ -18,11 +18,11 @@ from smokyquartz.text.kernel import Offsets
 _DEEPEST_PAGE = 2000
 _TOO_DEEP = Fault("too_deep", f"its tags lie more than {_DEEPEST_PAGE} deep")
 _NESTING_TAG = re.compile(  # any but those that need no end tag
-    r"<(/?)(?!(?:a|p|br|hr|li|img|t[dhr]|d[dt]|input|option|meta|link|wbr|source|path)\b)[a-z]",
-    re.IGNORECASE,
+    r"<(/?)(?!(?:a|p|br|hr|li|img|t[dhr]|d[dt]|input|option|meta|link|wbr|source|path)\b)([a-z]\w*)"
 )
+_DOC_START = re.compile(r"<doc[ >]")
 _DOC = re.compile(r"<doc((?: [^\n]*?\")?)>\s*")
-_ATTRIBUTE = re.compile(r'(\w+)="(.*?)"(?= \w+="|$)')
+_ATTRIBUTE = re.compile(r'\b(\w+)="(.*?)"(?= \w+="|$)')
 _ELEMENT = re.compile(r"<(\w+)>")
 
 
@@ -38,12 +38,21 @@ def plain_text(text: str) -> Json:
 
 def main_text(page: str) -> Json | Fault:
     """A page less its menus, footers and scripts."""
-    if page.count("<") > _DEEPEST_PAGE:
-        depths = accumulate(-1 if slash else 1 for slash in _NESTING_TAG.findall(page))
-        if max(depths, default=0) > _DEEPEST_PAGE:
-            return _TOO_DEEP
+    if page.count("<") > _DEEPEST_PAGE and _is_too_deep(page):
+        return _TOO_DEEP
     text = extract_plain_text(page, main_content=True, list_bullets=False, alt_texts=False)
     return {"text": text}
+
+
+def _is_too_deep(page: str) -> bool:
+    """An end tag counts only if a tag of its name is open."""
+    depth, open_tags = 0, Counter[str]()
+    for slash, name in _NESTING_TAG.findall(page.lower()):
+        change = -min(open_tags[name], 1) if slash else 1
+        open_tags[name] += change
+        if (depth := depth + change) > _DEEPEST_PAGE:
+            return True
+    return False
 
 
 def _decoded(data: bytes, to_record: Callable[[str], Record]) -> Record:
@@ -117,7 +126,8 @@ class Docs(Framing):
 
 def _doc(frame: str) -> Record:
     """Neither layout is well-formed XML: titles hold bare quotes, and text bare ampersands."""
-    if not (opening := _DOC.search(frame)):
+    start = _DOC_START.search(frame)
+    if not (opening := start and _DOC.match(frame, start.start())):
         return unreadable("it has no <doc> tag")
     body = frame[opening.end() :].rstrip()
     if opening[1]:

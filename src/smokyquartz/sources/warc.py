@@ -24,7 +24,7 @@ _DOCUMENTS = ("response", "resource", "conversion")
 _NOT_A_PAGE = Fault("not_a_page", "it is an error, a redirect, or neither HTML nor text")
 _HEADER = re.compile(rb"\s*(WARC/\d\.\d+\r?\n(?:[^\r\n][^\n]*\n)+\r?\n)")
 _FIELD = re.compile(r"\n([\w-]+):[ \t]*([^\r\n]*)")
-_NEXT = re.compile(rb"\n\r?\n(?=WARC/\d\.\d+\r?\n)")
+_NEXT = re.compile(rb"(?:\A\s*|\n\r?\n)(?=WARC/\d\.\d+\r?\n)")
 _AT_A_BORDER = re.compile(rb"\s*(WARC/\d|\Z)")
 _LOOK_AHEAD = 2**16
 _META = {"warc-target-uri": "url", "warc-date": "date", "warc-record-id": "id"}
@@ -104,7 +104,7 @@ def _record(entry: _Entry, limit: int) -> Record:
             return unreadable("its HTTP response is broken")
         if len(body) > limit:
             return TOO_LARGE
-        if response.http_headers.status_code != 200:
+        if response.http_headers is None or response.http_headers.status_code != 200:
             return _NOT_A_PAGE
         media = (response.http_content_type or "text/html").lower()
         stated = response.http_headers.get("Content-Type") or ""

@@ -13,7 +13,7 @@ from smokyquartz.leaks.general import held_out_texts, passages
 from smokyquartz.leaks.loss_test import LossTest, loss_test
 from smokyquartz.lineage.exposure import Exposure
 from smokyquartz.lineage.origin import Origin
-from smokyquartz.locate import MODEL_CONFIG_FILE, in_run
+from smokyquartz.locate import MODEL_CONFIG_FILE, InRun, in_run
 from smokyquartz.overlap.scan import Overlap, scan_corpus
 from smokyquartz.progress import shown
 from smokyquartz.reporting.findings import Finding, about_model, command_line
@@ -84,15 +84,20 @@ def leakage(
             overlap = scan_corpus(Workshop(store, pool), corpus, [whole], [chosen])[whole.name]
         is_last_model = is_run(Path(run).expanduser()) and model in (None, fspath(run))
         trained_on = _trained_on(opened, overlap) if is_last_model else None
-
-        # Another model's loss says nothing of this run.
-        found = {"overlap": overlap_counts(overlap), "loss": own and tested and asdict(tested)}
+        result = Leakage(whole.name, overlap, trained_on, tested, whole.notes)
         options = {"subjects": names, "limit": limit, "general": general, "reference": reference}
-        name, rests_on = about_model(own) if own else ("", {})
-        rests_on["corpus"] = corpus.digest("corpus/")
-        command = command_line("leakage", options)
-        add_to_report(opened, [Finding(command, whole.name, name, found, rests_on)])
-    return Leakage(whole.name, overlap, trained_on, tested, whole.notes)
+        add_to_report(opened, [_finding(command_line("leakage", options), result, corpus, own)])
+    return result
+
+
+def _finding(command: str, result: Leakage, corpus: Entry, own: InRun | None) -> Finding:
+    """The loss test is kept only for the run's `own` model: another's says nothing of the run."""
+    name, phase = about_model(own) if own else ("", {})
+    found = {
+        "overlap": result.overlap and overlap_counts(result.overlap),
+        "loss": asdict(result.loss) if own and result.loss else None,
+    }
+    return Finding(command, result.task, name, found, phase | {"corpus": corpus.digest("corpus/")})
 
 
 def _run_and_model(given: str, model: str | None, loss: bool) -> tuple[Run | None, str | None]:

@@ -11,9 +11,8 @@ from smokyquartz.model.shape import from_config
 from smokyquartz.recipe.evaluate import Scoring
 from smokyquartz.sources.conversations import Turn
 from smokyquartz.store.files import Json
-from smokyquartz.tokenizer.chat import ChatTemplate, own_template
-from smokyquartz.tokenizer.engine import Tokenizer
-from smokyquartz.tokenizer.engine import find_tokenizer
+from smokyquartz.tokenizer.chat import ChatTemplate
+from smokyquartz.tokenizer.engine import Tokenizer, find_tokenizer
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 _USUAL_CONTEXT = 2048  # for a model that states none
@@ -56,7 +55,7 @@ class Dialect:
 
 def _is_tuned_for_chat(tokenizer: Tokenizer, ends: Collection[object]) -> bool:
     """Some base models come with a template too, but they do not stop where its replies end."""
-    if not own_template(tokenizer):
+    if not tokenizer.chat_template:
         return False
     template = ChatTemplate(tokenizer)
     try:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from smokyquartz.locate import InRun
 from smokyquartz.reporting.public_recipe import public_place
-from smokyquartz.store.entries import Entry, Output, Store
+from smokyquartz.store.entries import Output, Store
 from smokyquartz.store.files import Json
 from smokyquartz.store.spec import Spec
 
@@ -48,9 +48,9 @@ def keep(finding: Finding, store: Store) -> None:
 
 def stored_findings(store: Store) -> list[Finding]:
     """All, also those on a corpus or a model that the run no longer has."""
-    entries = (entry for entry in store.all_named(_NAME) if entry.spec.version == VERSION)
-    return sorted(map(_finding, entries), key=lambda found: (found.command, found.model, found.task))
-
-
-def _finding(entry: Entry) -> Finding:
-    return Finding(**entry.spec.settings, result=entry.facts, rests_on=entry.spec.inputs)
+    findings = (
+        Finding(**entry.spec.settings, result=entry.facts, rests_on=entry.spec.inputs)
+        for entry in store.all_named(_NAME)
+        if entry.spec.version == VERSION
+    )
+    return sorted(findings, key=lambda found: (found.command, found.model, found.task))

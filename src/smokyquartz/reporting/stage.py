@@ -43,9 +43,9 @@ def add_to_report(run: Run, findings: Iterable[Finding]) -> None:
         if (run.folder / REPORT_FILE).exists():
             with run.locked():
                 run.publish(REPORT_FILE, _page(open_outputs(run)))
-            progress.say(f"Added to the {REPORT_FILE} of {run.folder.name}")
+            progress.say(f"Added to {run.folder / REPORT_FILE}")
     except QuartzError as error:
-        progress.say(f"The {REPORT_FILE} of {run.folder.name} stays as it was: {error}")
+        progress.say(f"Not added to the report. {error}")
 
 
 def publish_report(run: Run, outputs: Outputs) -> None:

@@ -12,8 +12,7 @@ from smokyquartz.sources.files import File
 from smokyquartz.sources.formats import FORMATS, Format, detect
 from smokyquartz.sources.pieces import Piece, whole
 from smokyquartz.sources.probes import read_pieces
-from smokyquartz.sources.reader import DAMAGE
-from smokyquartz.sources.records import UNDECODABLE, WHOLE, Fault
+from smokyquartz.sources.records import DAMAGE, UNDECODABLE, WHOLE, Fault
 from smokyquartz.sources.tables import table_records
 from smokyquartz.tasks.items import Content, Item, choice
 from smokyquartz.tasks.questions import Question, parse_question, right_options

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from smokyquartz.store.entries import Entry
+from smokyquartz.store.tables import read_row_groups, row_groups
 
 
 @dataclass(frozen=True)
@@ -21,17 +21,16 @@ class CorpusShard:
     size: int  # bytes of text
 
     def row_groups(self) -> int:
-        return int(pq.read_metadata(self.path).num_row_groups)
+        return len(row_groups(self.path))
 
     def read(self, columns: list[str], groups: Iterable[int] | None = None) -> Iterator[pa.Table]:
         """`split` and these columns, one row group of a few MB at a time."""
-        with pq.ParquetFile(self.path, pre_buffer=False) as file:
-            for number in range(file.num_row_groups) if groups is None else groups:
-                yield file.read_row_group(number, ["split", *columns], use_threads=False)
+        return read_row_groups(self.path, ["split", *columns], groups)
 
     def ids(self, split: str) -> pa.ChunkedArray:
         """In the order in which that split's documents are numbered."""
-        return only(pq.read_table(self.path, columns=["id", "split"]), split)["id"]
+        chunks = [chunk for own in self.read(["id"]) for chunk in only(own, split)["id"].chunks]
+        return pa.chunked_array(chunks, pa.string())
 
 
 def only(documents: pa.Table, split: str) -> pa.Table:

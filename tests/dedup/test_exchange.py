@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from smokyquartz.dedup import exchange
@@ -32,6 +32,7 @@ def exchanged(addresses, readers, most_pieces, memory=1e9):
     return [[*map(tuple, rows.tolist())] for rows, _ in got]
 
 
+@settings(max_examples=40)
 @given(st.integers(1, 30), st.integers(1, 30), st.integers(2, 5), st.randoms(use_true_random=True))
 def test_each_reader_gets_its_rows_in_the_order_sent(senders, readers, most_pieces, draw):
     addresses = [

@@ -1,5 +1,6 @@
 """What is redone and when, earlier runs, and the stage's facts."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -101,6 +102,17 @@ def test_a_file_three_bytes_short_redoes_only_its_entry(tmp_path, entry):
     file.write_bytes(file.read_bytes()[:-3])
     assert redone(first, lambda: Built(tmp_path, SOURCES)) == [name == entry for name in ENTRIES]
     assert first.files() == expected
+
+
+def test_a_file_that_is_damaged_unnoticed_is_named(tmp_path):
+    (file, *_) = Built(tmp_path, SOURCES).run.glob("store/dedup-hashes/*/0.arrow")
+    status, data = file.stat(), file.read_bytes()
+    file.write_bytes(data.replace(b"jsonl:7", b"jsonl\xff7"))
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+    with pytest.raises(QuartzError, match=r"0.arrow is damaged .* Delete it"):
+        Built(tmp_path, SOURCES, dedup={"similarity": 0.9})
+    file.unlink()
+    assert Built(tmp_path, SOURCES, dedup={"similarity": 0.9}).kept
 
 
 def test_new_data_is_matched_against_what_an_earlier_run_kept(tmp_path):

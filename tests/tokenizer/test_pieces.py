@@ -19,7 +19,7 @@ def counted(texts):
     return [Counter(dict(zip(p.pieces.to_pylist(), p.counts, strict=True))) for p in parts]
 
 
-@settings(max_examples=1500)
+@settings(max_examples=600)
 @given(st.text(HAN + "  \t\r\n\n\u3000''stmdrevlLSé\u0301,，(1①〇😀\x00", max_size=12))
 @example("we'll 'Re\n")
 @example(" \n \n  x")

@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from smokyquartz.dedup.minhash import Signatures
-from smokyquartz.dedup.segments import HASH_BYTES, Segment, cut, read_table
+from smokyquartz.dedup.segments import HASH_BYTES, Segment, cut
+from smokyquartz.store.tables import read_table
 from smokyquartz.text.kernel import Offsets
 
 

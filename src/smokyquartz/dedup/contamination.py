@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from smokyquartz.dedup.inputs import CLEANED_TEXT, CONTAMINATION, VERSION, text_digest
-from smokyquartz.dedup.segments import REMOVED_ROWS, Segment, write_table
+from smokyquartz.dedup.segments import REMOVED_ROWS, Segment
 from smokyquartz.overlap import finder
 from smokyquartz.recipe import Recipe
 from smokyquartz.store.entries import Entry
@@ -19,6 +19,7 @@ from smokyquartz.store.files import Json
 from smokyquartz.store.memo import Memo
 from smokyquartz.store.spec import Spec
 from smokyquartz.store.stage import Job, Workshop
+from smokyquartz.store.tables import write_table
 from smokyquartz.tasks.catalog import find_tasks
 from smokyquartz.workers import report_share
 

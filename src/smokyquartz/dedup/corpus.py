@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
-from smokyquartz.dedup.segments import Segment, read_table
+from smokyquartz.dedup.segments import Segment
 from smokyquartz.schema import CORPUS, REMOVED, TRAIN, VALIDATION, WITHHELD, parquet_writer
 from smokyquartz.store.files import Json
+from smokyquartz.store.tables import read_row_groups, read_table
 from smokyquartz.workers import report_share
 
 
@@ -52,25 +52,22 @@ def add_counts(total: Json, counts: Json) -> None:
 
 def _sorted_groups(segments: Sequence[Segment]) -> Iterator[tuple[pa.Table, pa.Table]]:
     """Each row group of the cleaned shard, as its kept rows and its removed ones."""
-    if not segments:
-        return
-    with pq.ParquetFile(segments[0].text_file) as file:
-        for segment in segments:
-            splits, removals, start = _splits(segment), segment.removals(), 0
-            removed_rows = np.array(removals["row"], np.int64)
-            for group in segment.groups:
-                table = file.read_row_group(group, use_threads=False)
-                table = table.append_column("split", splits[start : start + len(table)])
-                first, last = np.searchsorted(removed_rows, [start, start + len(table)])
-                rows = removed_rows[first:last] - start
-                gone = table.take(rows)
-                for name in ("rule", "value", "duplicate_of"):
-                    gone = gone.append_column(name, removals[name][first:last])
-                keep = np.ones(len(table), bool)
-                keep[rows] = False
-                yield table.filter(keep) if len(rows) else table, gone
-                start += len(table)
-                report_share((group + 1) / file.num_row_groups)
+    for segment in segments:
+        splits, removals, start = _splits(segment), segment.removals(), 0
+        removed_rows = np.array(removals["row"], np.int64)
+        tables = read_row_groups(segment.text_file, groups=segment.groups)
+        for group, table in zip(segment.groups, tables, strict=True):
+            table = table.append_column("split", splits[start : start + len(table)])
+            first, last = np.searchsorted(removed_rows, [start, start + len(table)])
+            rows = removed_rows[first:last] - start
+            gone = table.take(rows)
+            for name in ("rule", "value", "duplicate_of"):
+                gone = gone.append_column(name, removals[name][first:last])
+            keep = np.ones(len(table), bool)
+            keep[rows] = False
+            yield table.filter(keep) if len(rows) else table, gone
+            start += len(table)
+            report_share((group + 1) / segments[-1].groups.stop)
 
 
 def _splits(segment: Segment) -> pa.Array:

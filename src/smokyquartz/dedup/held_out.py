@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from smokyquartz.dedup.desk import Desk
 from smokyquartz.dedup.guard import find_copies
-from smokyquartz.dedup.segments import write_table
 from smokyquartz.recipe.dedup import Validation
 from smokyquartz.schema import VALIDATION, WITHHELD
+from smokyquartz.store.tables import write_table
 from smokyquartz.text.kernel import Offsets
 from smokyquartz.workers import Workers
 

@@ -14,8 +14,8 @@ from smokyquartz.dedup.desk import Desk
 from smokyquartz.dedup.exchange import Mail, Parcel, exchange
 from smokyquartz.dedup.minhash import band_count
 from smokyquartz.dedup.near import judge_clusters
-from smokyquartz.dedup.segments import write_table
 from smokyquartz.recipe.dedup import Dedup
+from smokyquartz.store.tables import write_table
 from smokyquartz.workers import Workers
 
 RECALL = 0.9  # of pairs whose similarity is just the threshold

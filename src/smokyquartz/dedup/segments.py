@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from smokyquartz.dedup.minhash import HASHES, signatures
 from smokyquartz.dedup.urls import normalise
 from smokyquartz.schema import REMOVED
 from smokyquartz.store.entries import Entry
 from smokyquartz.store.files import Json
+from smokyquartz.store.tables import read_row_groups, read_table, row_groups, write_table
 from smokyquartz.text.kernel import Offsets, view_texts
 from smokyquartz.workers import report_share
 
@@ -43,11 +43,12 @@ class Segment:
 
     def texts(self, rows: Offsets) -> Iterator[pa.Array]:
         """The texts of these rows, which ascend. Only row groups that hold one are read."""
-        with pq.ParquetFile(self.text_file) as file:
-            sizes = [file.metadata.row_group(group).num_rows for group in self.groups]
-            for number, own in cut(rows, np.cumsum([0, *sizes])):
-                texts = file.read_row_group(self.groups[number], ["text"], use_threads=False)
-                yield from texts["text"].take(own).chunks
+        groups = row_groups(self.text_file)
+        sizes = [groups[number].num_rows for number in self.groups]
+        wanted = {self.groups[number]: own for number, own in cut(rows, np.cumsum([0, *sizes]))}
+        tables = read_row_groups(self.text_file, ["text"], wanted)
+        for table, own in zip(tables, wanted.values(), strict=True):
+            yield from table["text"].take(own).chunks
 
 
 def cut(rows: Offsets, starts: Offsets) -> Iterator[tuple[int, Offsets]]:
@@ -55,17 +56,6 @@ def cut(rows: Offsets, starts: Offsets) -> Iterator[tuple[int, Offsets]]:
     places = np.searchsorted(rows, starts)
     for number in np.flatnonzero(np.diff(places)).tolist():
         yield number, rows[places[number] : places[number + 1]] - starts[number]
-
-
-def read_table(path: Path) -> pa.Table:
-    """Map an Arrow file: only what is looked at is read."""
-    with pa.memory_map(str(path)) as file:
-        return pa.ipc.open_file(file).read_all()
-
-
-def write_table(path: Path, table: pa.Table) -> None:
-    with pa.ipc.new_file(path, table.schema) as writer:
-        writer.write_table(table.combine_chunks())
 
 
 def segments_of(name: str, source: str, text_file: Path, hashed: Entry) -> list[Segment]:
@@ -96,16 +86,14 @@ def hash_shard(text_file: Path, folder: Path) -> Json:
 def _hashed_segments(text_file: Path) -> Iterator[tuple[list[int], int, pa.Table]]:
     batches: list[pa.RecordBatch] = []
     first = size = documents = 0
-    with pq.ParquetFile(text_file) as file:
-        for group in range(file.num_row_groups):
-            table = file.read_row_group(group, ["id", "text", "url"], use_threads=False)
-            batches += map(_hash_batch, table.to_batches())
-            size, documents = size + table["text"].nbytes, documents + len(table)
-            full = size >= _MOST_BYTES or documents >= _MOST_DOCUMENTS
-            if documents and (full or group + 1 == file.num_row_groups):
-                yield [first, group + 1], size, pa.Table.from_batches(batches)
-                batches, first, size, documents = [], group + 1, 0, 0
-            report_share((group + 1) / file.num_row_groups)
+    count = len(row_groups(text_file))
+    for done, table in enumerate(read_row_groups(text_file, ["id", "text", "url"]), 1):
+        batches += map(_hash_batch, table.to_batches())
+        size, documents = size + table["text"].nbytes, documents + len(table)
+        if documents and (size >= _MOST_BYTES or documents >= _MOST_DOCUMENTS or done == count):
+            yield [first, done], size, pa.Table.from_batches(batches)
+            batches, first, size, documents = [], done, 0, 0
+        report_share(done / count)
 
 
 def _hash_batch(batch: pa.RecordBatch) -> pa.RecordBatch:

@@ -43,7 +43,8 @@ def buckets(segment: Segment, ids: Words) -> tuple[Offsets, Offsets]:
     """For each unit, the stretch of `suffixes` that begin with it."""
     places = np.searchsorted(segment.units, ids)
     is_there = segment.units.take(places, mode="clip") == ids
-    lows, highs = segment.firsts[np.array([places, places + is_there])].astype(np.int64)
+    firsts = segment.firsts[np.array([places, places + is_there])].astype(np.int64)
+    lows, highs = np.minimum(firsts, len(segment.suffixes))
     return lows, highs
 
 
@@ -53,7 +54,7 @@ def longest_openings(segment: Segment, phrases: Phrases, limits: Offsets) -> Off
     arrays = segment.text, segment.suffixes, character_table(), *phrases
     places, lengths = lows.copy(), np.zeros_like(lows)
     _bisect(*arrays, places, highs.copy(), False)
-    _longest(*arrays, lows, places, highs, segment.starts, limits, lengths)
+    _longest(*arrays, lows, places, highs, segment.starts[:-1], limits, lengths)
     return lengths
 
 
@@ -72,7 +73,7 @@ def examine(segment: Segment, places: Words, ids: Words, spelling: bytes, lead: 
     starts = places.astype(np.int64)
     found = Examined(starts, starts.copy(), starts.copy(), np.empty(len(starts), bool))
     wanted = np.frombuffer(spelling, np.uint8)
-    _examine(segment.text, segment.starts, character_table(), ids, wanted, lead, *found)
+    _examine(segment.text, segment.starts[:-1], character_table(), ids, wanted, lead, *found)
     return found
 
 
@@ -81,11 +82,12 @@ def _compare(
     text: Bytes, at: int, limit: int, table: Words, ids: Words, start: int, end: int
 ) -> tuple[int, int, int]:
     """How many units agree; the byte after the last one read; and the text's order, -1 to 1."""
-    next_id = start
+    # No character starts in the last three bytes, unless the file is damaged.
+    next_id, last = start, len(text) - 3
     while next_id < end:
-        if at >= limit:
+        if at >= min(limit, last):
             return next_id - start, limit + 1, -1
-        unit, length, at = read_unit(text, at, len(text), table)
+        unit, length, at = read_unit(text, at, last, table)
         if length:
             if at > limit or unit != ids[next_id]:
                 return next_id - start, at, 1 if unit > ids[next_id] else -1

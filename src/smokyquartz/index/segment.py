@@ -11,8 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from smokyquartz.dedup.segments import read_table, write_table
 from smokyquartz.index.suffixes import suffix_array
+from smokyquartz.schema import CORPUS
+from smokyquartz.store.tables import naming_damage, read_table, write_table
 from smokyquartz.text.kernel import Bytes, Offsets, Words, view_texts
 from smokyquartz.text.units import split_units
 
@@ -21,6 +22,17 @@ COLUMNS = ["text", "file", "row", "split", "language"]  # of the corpus
 # Ends each document, so that no match runs on into the next. It is an unassigned code point in a
 # block of Han characters, and therefore a unit.
 BORDER = "\U0003347f"
+
+_LABELS = [(name, pa.dictionary(pa.int32(), CORPUS.field(name).type)) for name in COLUMNS[1:]]
+_ITEMS = {
+    "text": pa.uint8(),
+    "starts": pa.int64(),
+    "suffixes": pa.uint32(),
+    "units": pa.uint32(),
+    "firsts": pa.uint32(),
+    "labels": pa.struct(_LABELS),
+}
+_SCHEMA = pa.schema({name: pa.large_list(item) for name, item in _ITEMS.items()})
 
 
 @dataclass(frozen=True)
@@ -64,6 +76,15 @@ def write_segment(segment: Segment, file: Path) -> None:
 
 
 def map_segment(file: Path) -> Segment:
-    *arrays, labels = (column.chunk(0).values for column in read_table(file).columns)
-    text, starts, suffixes, units, firsts = (array.to_numpy() for array in arrays)
+    """Its small arrays are checked here. The kernels keep within the text whatever else it says."""
+    with naming_damage(file):
+        table = read_table(file)
+        if table.schema != _SCHEMA or len(table) != 1:
+            raise ValueError("it has other columns")
+        *arrays, labels = (column.chunk(0).values for column in table.columns)
+        text, starts, suffixes, units, firsts = (array.to_numpy() for array in arrays)
+        if (len(starts), len(firsts)) != (len(labels) + 1, len(units) + 1):
+            raise ValueError("its columns differ in length")
+        if (starts[0], starts[-1]) != (0, len(text)) or (starts[1:] <= starts[:-1]).any():
+            raise ValueError("its documents are out of place")
     return Segment(text, starts, suffixes, units, firsts, labels)

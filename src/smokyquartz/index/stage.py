@@ -5,7 +5,6 @@ from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from smokyquartz.corpus import CorpusShard, corpus_shards, only
 from smokyquartz.index.segment import COLUMNS, build_segment, write_segment
@@ -15,6 +14,7 @@ from smokyquartz.store.entries import Entry, Output
 from smokyquartz.store.files import Json
 from smokyquartz.store.spec import Spec
 from smokyquartz.store.stage import Job, Stage, Workshop
+from smokyquartz.store.tables import row_groups
 
 VERSION = 1
 SEGMENT_FILE = "segment.arrow"
@@ -58,16 +58,15 @@ def _index(corpus: Entry, workshop: Workshop, _: Path) -> Output:
 
 
 def _cuts(shard: CorpusShard) -> Iterator[tuple[range, int]]:
-    metadata = pq.read_metadata(shard.path)
+    sizes = [group.total_byte_size for group in row_groups(shard.path)]
     first = size = 0
-    for group in range(metadata.num_row_groups):
-        own = metadata.row_group(group).total_byte_size
+    for group, own in enumerate(sizes):
         if size and size + own > SEGMENT_BYTES:
             yield range(first, group), size
             first, size = group, 0
         size += own
     if size:
-        yield range(first, metadata.num_row_groups), size
+        yield range(first, len(sizes)), size
 
 
 def _index_groups(task: tuple[CorpusShard, range], folder: Path) -> Json:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from smokyquartz import progress
-from smokyquartz.corpus import corpus_shards
+from smokyquartz.corpus import CorpusShard, corpus_shards
 from smokyquartz.errors import QuartzError
 from smokyquartz.locate import find_model, model_config, weight_files
 from smokyquartz.recipe import Recipe
@@ -128,10 +128,10 @@ def _learn(recipe: Recipe, corpus: Entry, _: Workshop, out: Path) -> Output:
     write_tokenizer(vocabulary, out / FOLDER)
 
     tokenizer = Tokenizer(out / FOLDER / TOKENIZER_FILE)
-    curves = {}
+    curves, shards = {}, _shards_by_source(corpus)
     for name, source in corpus.facts["sources"].items():
         if source["kind"] in ("code", "paper"):
-            held_out = _sample(corpus, name, VALIDATION, _CURVE_BYTES, recipe.seed)
+            held_out = _sample(shards[name], VALIDATION, _CURVE_BYTES, recipe.seed)
             if any(texts := held_out["text"].to_pylist()):
                 curves[name] = compression_curve(texts, vocabulary, tokenizer)
     parts = {
@@ -143,7 +143,7 @@ def _learn(recipe: Recipe, corpus: Entry, _: Workshop, out: Path) -> Output:
 
 def _training_texts(recipe: Recipe, corpus: Entry) -> tuple[pa.Array, pa.Array]:
     """All but code; and code with papers, as the paper has GitHub with arXiv."""
-    sources = _teaching_sources(corpus)
+    sources, shards = _teaching_sources(corpus), _shards_by_source(corpus)
     sizes = {name: source["bytes"] for name, source in sources.items()}
     if not any(sizes.values()):
         raise QuartzError(
@@ -152,7 +152,7 @@ def _training_texts(recipe: Recipe, corpus: Entry) -> tuple[pa.Array, pa.Array]:
         )
     plain, code = [], []
     for name, size in equal_shares(sizes, recipe.tokenizer.sample_mb * 1e6).items():
-        sample = _sample(corpus, name, TRAIN, size, recipe.seed)
+        sample = _sample(shards[name], TRAIN, size, recipe.seed)
         texts, is_code = sample["text"], pc.equal(sample["language"], "code")
         plain += texts.filter(pc.invert(is_code)).chunks
         code += (texts if sources[name]["kind"] == "paper" else texts.filter(is_code)).chunks
@@ -162,8 +162,14 @@ def _training_texts(recipe: Recipe, corpus: Entry) -> tuple[pa.Array, pa.Array]:
     )
 
 
-def _sample(corpus: Entry, source: str, split: str, size: float, seed: int) -> pa.Table:
-    shards = [shard for shard in corpus_shards(corpus) if shard.source == source]
+def _shards_by_source(corpus: Entry) -> dict[str, list[CorpusShard]]:
+    shards: dict[str, list[CorpusShard]] = {name: [] for name in corpus.facts["sources"]}
+    for shard in corpus_shards(corpus):
+        shards[shard.source].append(shard)
+    return shards
+
+
+def _sample(shards: list[CorpusShard], split: str, size: float, seed: int) -> pa.Table:
     return pa.concat_tables([SAMPLE.empty_table(), *sample_documents(shards, split, size, seed)])
 
 

@@ -123,10 +123,10 @@ class Schedule:
         """By source, what the phase takes up to that step or its end. Each row counts as full."""
         plan = self.plan(phase)
         taken = self._cursors(phase, step or plan.steps) - self._stretch(phase, 1).before
-        return {
-            source: sum(count for name, count in taken.items() if name.source == source)
-            for source in plan.source_shares
-        }
+        tokens = dict.fromkeys(plan.source_shares, 0)
+        for name, count in taken.items():
+            tokens[name.source] += count
+        return tokens
 
     def visits(
         self, source: str, shard: TokenShard, document: int, start: int = 0, end: int | None = None

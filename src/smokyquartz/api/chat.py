@@ -8,7 +8,7 @@ from os import PathLike
 from smokyquartz.errors import QuartzError
 from smokyquartz.model.speaker import Speaker, Speech
 from smokyquartz.sources.conversations import ROLES, Turn
-from smokyquartz.tokenizer.chat import ChatTemplate, own_template
+from smokyquartz.tokenizer.chat import ChatTemplate
 
 Messages = Sequence[Mapping[str, str]]
 
@@ -32,7 +32,7 @@ class Chat:
         seed: int = 0,
     ) -> None:
         self._speaker = Speaker(str(model), max_tokens, temperature, top_p, seed)
-        if not own_template(self._speaker.tokenizer):
+        if not self._speaker.tokenizer.chat_template:
             raise QuartzError(
                 f"{model} has no chat template, so it is not tuned for chat. Use `quartz "
                 "generate`, or add a phase whose mix has a source of conversations."

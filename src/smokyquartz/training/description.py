@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from smokyquartz.model.shape import save_config
-from smokyquartz.tokenizer.chat import ChatTemplate, own_template
+from smokyquartz.tokenizer.chat import ChatTemplate
 from smokyquartz.tokenizer.engine import Tokenizer, tokenizer_file
 from smokyquartz.tokenizer.folder import write_config
 from smokyquartz.tokens.phases import PhasePlan
@@ -19,7 +19,7 @@ def describe_model(course: Course, plan: PhasePlan, folder: Path) -> None:
     shutil.copyfile(tokenizer.file, folder / tokenizer.file.name)
     config, ends = tokenizer.config.copy(), [tokenizer.end]
     config.pop("chat_template", None)  # a borrowed tokenizer's says nothing of this model
-    if plan.chat or (course.training.model.start and own_template(tokenizer)):
+    if plan.chat or (course.training.model.start and tokenizer.chat_template):
         template = ChatTemplate(tokenizer)
         config["chat_template"] = template.text
         ends = list(dict.fromkeys([template.end, *ends]))

@@ -112,6 +112,8 @@ def test_a_mistyped_field_is_an_error_that_lists_what_is_there(tmp_path, setting
 
 def test_counts():
     counts = {15: 15, 3.0: 3, "-2": -2, "赞同 4432": 4432, "1,234 likes": 1234, "1.5k": 1500}
+    counts |= dict.fromkeys(["1.200", "1\u202f200", "1.2E+03", "1.200E+03", "1.200k"], 1200)
+    counts |= {3.125: 3, "15.0": 15, "1 234 567": 1234567, "12 2024": 12}
     assert {value: as_count(value) for value in counts} == counts
     assert [as_count(value) for value in (None, "", "赞同", float("nan"))] == [None] * 4
 

@@ -80,3 +80,12 @@ def test_wrong_settings_stop_it_as_they_would_a_build(tmp_path, pack):
     save(path, pack(json_lines(f"春天{text}" for text in TEXTS).decode().encode("gb18030")))
     with pytest.raises(QuartzError, match="--encoding"):
         draw(path)
+
+
+def test_lines_far_longer_than_a_probe_are_counted_and_drawn_fairly(tmp_path, monkeypatch):
+    monkeypatch.setattr(sample, "_PROBES", 64)
+    texts = ["a" * 90_000, "b" * 30_000, "b" * 30_000, "b" * 30_000] * 25
+    found = draw(save(tmp_path / "a.jsonl", json_lines(texts)), 20)
+    assert found.total_records == pytest.approx(len(texts), rel=0.15)
+    assert found.total_bytes == pytest.approx(sum(map(len, texts)), rel=0.05)
+    assert 12 <= sum(text[0] == "b" for text in found.records["text"].to_pylist()) <= 18

@@ -12,7 +12,8 @@ FieldPath = tuple[str, ...]
 Keys = tuple[str, ...]
 
 _PLACEHOLDER = re.compile(r"\{([^{}\n]+)\}")
-_COUNT = re.compile(r"(-?\d[\d,]{0,18}(?:\.\d+)?) ?([万萬千亿kKwWM]?)(?![a-zA-Z])")
+_THOUSANDS = re.compile(r"(?<=\d)[,.'\s](?=\d{3}(?!\d| ?[万萬千亿kKwWM]|[eE]\+?\d))")  # 1.200
+_COUNT = re.compile(r"(-?\d[\d,]{0,18}(?:\.\d+)?(?:[eE]\+?\d\d?)?) ?([万萬千亿kKwWM]?)(?![a-zA-Z])")
 _SCALES = {
     "": 1,
     "k": 10**3,
@@ -102,10 +103,11 @@ def as_utf8(value: Any) -> bytes:
 
 
 def as_count(value: Any) -> int | None:
-    """From 15, 15.0, "15", "赞同 15" or "1.2 万". None where there is no number."""
+    """From 15, 15.0, "1 500", "赞同 15" or "1.2 万". None where there is no number."""
     if type(value) is int and abs(value) < 2**63:
         return value
-    if not (match := _COUNT.search(as_utf8(value).decode("utf-8", "replace"))):
+    text = as_utf8(value).decode("utf-8", "replace")
+    if not (match := _COUNT.search(text if type(value) is float else _THOUSANDS.sub("", text))):
         return None
     count = round(float(match[1].replace(",", "")) * _SCALES[match[2].lower()])
     return max(-(2**62), min(count, 2**62))

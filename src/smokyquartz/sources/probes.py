@@ -3,7 +3,7 @@
 import io
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +13,7 @@ from smokyquartz.schema import RECORDS
 from smokyquartz.sources.content import Content
 from smokyquartz.sources.files import File
 from smokyquartz.sources.formats import detect
+from smokyquartz.sources.framing import line_ends
 from smokyquartz.sources.json_files import JsonLines, json_framing
 from smokyquartz.sources.pieces import INDEXED, Piece, cut_file, whole
 from smokyquartz.sources.reader import Reader
@@ -24,13 +25,14 @@ from smokyquartz.store.files import Json
 PROBE_BYTES = 2**18
 _FEWEST_RECORDS = 10  # a probe is widened until it holds this many
 _WIDEST_BYTES = 2**24
+_BYTES_PER_PLACE = 2**21  # on average, at most: among very long lines, fewer places are read
 
 
 class Probe(NamedTuple):
     records: pa.Table
     notes: Json
     cut_short: bool
-    scale: float = 1  # how many records each of these stands for
+    scale: float | np.ndarray = 1  # how many records each of these stands for
 
 
 def read_pieces(name: str, source: SourceReading, pieces: Sequence[Piece], most: int) -> Probe:
@@ -65,10 +67,8 @@ def probe_file(name: str, source: SourceReading, file: File, places: list[float]
             return _probe_spans(name, source, file, places, format_name in INDEXED)
         is_lines = format_name == "json" and isinstance(json_framing(content), JsonLines)
         if is_lines and content.random_access and source.encoding == "utf-8":
-            starts = [int(place * max(file.size - PROBE_BYTES, 0)) for place in places]
-            probes = [_window(name, source, file, start, PROBE_BYTES) for start in starts]
-            return [probe._replace(scale=probe.scale / len(probes)) for probe in probes]
-    return [_window(name, source, file, 0, PROBE_BYTES * len(places))]
+            return _probe_lines(name, source, file, places)
+    return [_opening(name, source, file, PROBE_BYTES * len(places))]
 
 
 def _probe_spans(
@@ -86,28 +86,63 @@ def _probe_spans(
     return probes
 
 
-def _window(name: str, source: SourceReading, file: File, start: int, size: int) -> Probe:
-    """Read some of the stored bytes as if they were a file that is cut short."""
+def _probe_lines(name: str, source: SourceReading, file: File, places: list[float]) -> list[Probe]:
+    """Every line that a window touches. A longer one is hit more often, so it stands for fewer."""
+    probes, budget = [], _BYTES_PER_PLACE * len(places)
+    limit = int(source.max_record_mb * 10**6)
+    for place in np.random.default_rng(0).permutation(places):
+        with file.open(PROBE_BYTES) as stream:
+            window = int(place * max(file.size - PROBE_BYTES, 0))
+            stream.seek(start := _line_start(stream, window, limit))
+            data = stream.read(window - start + PROBE_BYTES) + stream.readline(limit)
+        # No row is known in the middle of a file, so an id says from where it counts.
+        title = f"{file.name}@{start}" if start else file.name
+        probe = _read_bytes(name, source.model_copy(update={"format": "json"}), title, data)
+        lengths = np.diff(line_ends(data + b"\n\n")[0], prepend=0)
+        lengths = lengths.take(probe.records["row"].to_numpy() - 1, mode="clip")
+        probes.append(_judged(name, source, probe, file.size / (PROBE_BYTES + lengths)))
+        if (budget := budget - len(data)) < 0:
+            break
+    return [probe._replace(scale=probe.scale / len(probes)) for probe in probes]
+
+
+def _line_start(stream: IO[bytes], position: int, limit: int) -> int:
+    """Where the line around `position` starts, or a place over `limit` bytes back if it is long."""
+    start = position
+    while start and position - start <= limit:
+        end, start = start, max(start - PROBE_BYTES, 0)
+        stream.seek(start)
+        if (feed := stream.read(end - start).rfind(b"\n")) >= 0:
+            return start + feed + 1
+    return start
+
+
+def _opening(name: str, source: SourceReading, file: File, size: int) -> Probe:
+    """Read the first of the stored bytes as if they were a file that is cut short."""
     with file.open(PROBE_BYTES) as stream:
-        if start:
-            stream.seek(start)
-            start += len(stream.readline(_WIDEST_BYTES))
         data = stream.read(size)
-    # The row of a record is not known in the middle of a file, so its id says where it counts from.
-    title = f"{file.name}@{start}" if start else file.name
-    lenient = {"skip_damaged": True, "format": "json" if start else source.format}
-    reader = Reader(name, source.model_copy(update=lenient))
-    for _ in reader.read(title, io.BytesIO(data), WHOLE, file.named):
+    probe = _read_bytes(name, source, file.name, data, file.named)
+    if len(data) == size:  # the cut leaves half a record, or a fault for each archive around it
+        readable = np.flatnonzero(probe.records["fault"].is_null())
+        probe = probe._replace(records=probe.records[: readable[-1] if len(readable) else -1])
+        if len(probe.records) < _FEWEST_RECORDS and size < _WIDEST_BYTES:
+            return _opening(name, source, file, 4 * size)
+    return _judged(name, source, probe, file.size / max(len(data), 1))
+
+
+def _read_bytes(
+    name: str, source: SourceReading, title: str, data: bytes, named: bool = True
+) -> Probe:
+    reader = Reader(name, source.model_copy(update={"skip_damaged": True}))
+    for _ in reader.read(title, io.BytesIO(data), WHOLE, named):
         pass
-    probe = _probe(reader, cut_short=len(data) == size)
-    records = probe.records
-    if probe.cut_short:  # the cut leaves half a record, or a fault for each archive around it
-        readable = np.flatnonzero(records["fault"].is_null())
-        records = records[: readable[-1] if len(readable) else -1]
-    if len(records) < _FEWEST_RECORDS and probe.cut_short and size < _WIDEST_BYTES:
-        return _window(name, source, file, start and start - 1, 4 * size)
+    return _probe(reader, cut_short=True)
+
+
+def _judged(name: str, source: SourceReading, probe: Probe, scale: float | np.ndarray) -> Probe:
+    """Part of a file always looks damaged, so that counts only if none of it is readable."""
     damaged: Json = {}
-    if len(records) and not records["fault"].null_count:
+    if len(probe.records) and not probe.records["fault"].null_count:
         for member, problem in probe.notes["damaged"].items():
             stop_or_note(name, member, problem, damaged if source.skip_damaged else None)
-    return Probe(records, probe.notes | {"damaged": damaged}, True, file.size / max(len(data), 1))
+    return probe._replace(notes=probe.notes | {"damaged": damaged}, scale=scale)

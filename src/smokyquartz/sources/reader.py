@@ -12,8 +12,8 @@ from smokyquartz.sources.files import Skipped
 from smokyquartz.sources.formats import FORMATS, Archive, default_kind, detect
 from smokyquartz.sources.layouts import layouts_for
 from smokyquartz.sources.names import file_type
-from smokyquartz.sources.records import DAMAGE as DAMAGE
 from smokyquartz.sources.records import (
+    DAMAGE,
     WHOLE,
     Chunk,
     DamageError,

@@ -46,7 +46,7 @@ def sample_source(
         probes = list(_spread(name, source, pack(pieces, PROBE_BYTES)))
     reading = review(name, source, [probe.notes for probe in probes], skipped)
     records = pa.concat_tables(probe.records for probe in probes)
-    scales = np.repeat([p.scale for p in probes], [len(p.records) for p in probes])
+    scales = np.concatenate([np.broadcast_to(p.scale, len(p.records)) for p in probes])
     sizes = pc.binary_length(records["text"]).to_numpy()
     # Each record draws a waiting time, shorter the more records it stands for.
     order = np.argsort(np.random.default_rng(0).exponential(1 / scales))[:most_records]

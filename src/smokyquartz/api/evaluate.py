@@ -98,7 +98,9 @@ def _score(
     memo = Memo(store.root / "memo.json")
     with tempfile.TemporaryDirectory() as scratch:
         files = [find_model_files(name, protocol, memo, Path(scratch)) for name in names]
-        tasks = [task.load() for task in find_tasks(settings.tasks, settings.data, Path.cwd(), memo)]
+        tasks = [
+            task.load() for task in find_tasks(settings.tasks, settings.data, Path.cwd(), memo)
+        ]
         plans = [plan_examination(model, tasks, settings) for model in files]
         memo.save()
         results = []

@@ -62,7 +62,11 @@ def evaluate(
 
     result = smokyquartz.evaluate(
         models,
-        [name for given in task for name in ([given] if Path(given).exists() else comma_list(given))],
+        [
+            name
+            for given in task
+            for name in ([given] if Path(given).exists() else comma_list(given))
+        ],
         data=data,
         subjects=comma_list(subjects),
         limit=limit,
@@ -75,5 +79,3 @@ def evaluate(
         out=out,
     )
     show(result, as_json, evaluation_view)
-
-

@@ -11,7 +11,10 @@ from smokyquartz.cli.task_options import Data, Limit, Subjects, comma_list
 
 def leakage(
     run: Annotated[
-        str, typer.Argument(metavar="RUN", help="A run, RUN@PHASE[:STEP], or a model's folder or Hub name.")
+        str,
+        typer.Argument(
+            metavar="RUN", help="A run, RUN@PHASE[:STEP], or a model's folder or Hub name."
+        ),
     ],
     task: Annotated[str, typer.Option(metavar="T", help="One benchmark, or a file of questions.")],
     data: Data = None,
@@ -26,7 +29,9 @@ def leakage(
     ] = None,
     reference: Annotated[
         str | None,
-        typer.Option(metavar="FILE", help="Questions like the task's that the model cannot have seen."),
+        typer.Option(
+            metavar="FILE", help="Questions like the task's that the model cannot have seen."
+        ),
     ] = None,
     no_loss: Annotated[bool, typer.Option("--no-loss", help="Only scan the corpus.")] = False,
     workers: WorkerCount = None,

@@ -7,7 +7,9 @@ import typer
 
 Data = Annotated[
     Path | None,
-    typer.Option(metavar="DIR", help="The official downloads, unpacked.", show_default="fetch them"),
+    typer.Option(
+        metavar="DIR", help="The official downloads, unpacked.", show_default="fetch them"
+    ),
 ]
 Subjects = Annotated[str, typer.Option(metavar="A,B", help="Names or globs.", show_default="all")]
 Limit = Annotated[

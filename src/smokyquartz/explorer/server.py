@@ -115,7 +115,11 @@ class _Handler(BaseHTTPRequestHandler):
         linked = self.command == "GET" and self.headers.get("Sec-Fetch-Dest") == "document"
         at_home = _OWN_HOST.fullmatch(" ".join(self.headers.get_all("Host", [])))
         root = f"{self.server.root}/".encode()
-        if at_home and (ours or linked) and secrets.compare_digest(self.path.encode()[: len(root)], root):
+        if (
+            at_home
+            and (ours or linked)
+            and secrets.compare_digest(self.path.encode()[: len(root)], root)
+        ):
             return True
         self.send_error(HTTPStatus.FORBIDDEN, explain="Open the whole address that `serve` gave")
         return False

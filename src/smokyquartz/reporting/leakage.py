@@ -27,7 +27,9 @@ def leakage_blocks(outputs: Outputs) -> Iterator[Block]:
     findings = (found for found in outputs.findings if "overlap" in found.result)
     for (command, model), alike in groupby(findings, lambda found: (found.command, found.model)):
         own, origin = {found.task: found.result for found in alike}, f", from {command}"
-        yield from _overlap_tables({task: result["overlap"] for task, result in own.items()}, origin)
+        yield from _overlap_tables(
+            {task: result["overlap"] for task, result in own.items()}, origin
+        )
         yield from _loss_tables(model + origin, own)
 
 
@@ -82,4 +84,7 @@ def _loss_cells(test: Json) -> Iterator[tuple[str, str]]:
         if test[key] is not None:
             yield name, _DELTA.format(test[key], *test["intervals"][key])
         if fair := test["at_equal_length"].get(key):
-            yield f"{name}, at equal length", _DELTA.format(fair["value"], fair["low"], fair["high"])
+            yield (
+                f"{name}, at equal length",
+                _DELTA.format(fair["value"], fair["low"], fair["high"]),
+            )

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from smokyquartz.amounts import brief
 from smokyquartz.cleaning.language import UNKNOWN
 from smokyquartz.reporting.blocks import Listing, Table
+from smokyquartz.reporting.leakage import built_leakage
 from smokyquartz.reporting.markdown import Part, document
 from smokyquartz.reporting.outputs import Outputs, Trained
 from smokyquartz.reporting.provenance import digest_lines
-from smokyquartz.reporting.leakage import built_leakage
 from smokyquartz.reporting.scores import benchmark_tables
 from smokyquartz.reporting.training import held_out_table, phase_table
 

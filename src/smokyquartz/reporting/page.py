@@ -4,11 +4,11 @@ from smokyquartz.amounts import brief
 from smokyquartz.pages.render import render
 from smokyquartz.reporting.cleaning import cleaning_blocks
 from smokyquartz.reporting.corpus import corpus_blocks, size
+from smokyquartz.reporting.leakage import leakage_blocks
 from smokyquartz.reporting.mix import mix_blocks
 from smokyquartz.reporting.outputs import Outputs
 from smokyquartz.reporting.provenance import provenance_blocks
 from smokyquartz.reporting.scorer import scorer_blocks
-from smokyquartz.reporting.leakage import leakage_blocks
 from smokyquartz.reporting.scores import score_blocks
 from smokyquartz.reporting.signals import signal_blocks
 from smokyquartz.reporting.tokenizer import tokenizer_blocks

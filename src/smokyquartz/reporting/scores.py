@@ -44,7 +44,9 @@ def benchmark_tables(results: Results, origin: str = "") -> Iterator[Table]:
         if not number:
             caption = [f"{title} of {', '.join(results)}{origin}.", _PERCENT]
             caption += [_CLEAN] * ("clean" in amounts) + [*remarks(results)]
-        yield Table(" ".join(caption), [*map(str.capitalize, names)], [*map(_heading, amounts)], rows)
+        yield Table(
+            " ".join(caption), [*map(str.capitalize, names)], [*map(_heading, amounts)], rows
+        )
 
 
 def _heading(words: str) -> str:

@@ -85,5 +85,7 @@ def decode(data: bytes) -> str | None:
 
 def line_ends(block: bytes) -> Ends:
     """Only `\\n` ends a line: U+2028 and its like are text."""
-    ends = np.flatnonzero(np.frombuffer(block, np.uint8) == ord("\n")) + 1
-    return ends, np.ones(len(ends), np.bool_)
+    ends = [0]
+    while end := block.find(b"\n", ends[-1]) + 1:  # on long lines, several times NumPy's speed
+        ends.append(end)
+    return np.array(ends[1:], np.int64), np.ones(len(ends) - 1, np.bool_)

@@ -38,6 +38,7 @@ def train(
         typer.Option(metavar="PATH", help="Read as code, whatever its layout shows. Repeatable."),
     ] = None,
     kind: source.Kind = None,
+    format: source.Format = None,
     encoding: source.Encoding = None,
     text_field: source.TextField = None,
     hub: source.Hub = None,
@@ -85,6 +86,7 @@ def compare(
         list[str], typer.Option("--tokenizer", "-t", metavar="T", help=f"{_WHICH} Repeatable.")
     ],
     paths: source.Paths = None,
+    format: source.Format = None,
     encoding: source.Encoding = None,
     text_field: source.TextField = None,
     hub: source.Hub = None,

@@ -106,6 +106,7 @@ class Desk:
     def map_partitions(
         self, workers: Workers, function: Callable[["Desk", int], Result], label: str, count: int
     ) -> list[Result]:
+        """Call `function(desk, number)` for so many equal parts of the work."""
         size = sum(block.size for block in self.blocks) // count
         return workers.map(partial(function, self), range(count), [size] * count, label)
 

@@ -39,11 +39,6 @@ _TEMPLATE = """\
 {%- if add_generation_prompt %}{{- OPEN + 'assistant' + CLOSE }}{%- endif %}"""
 
 
-def own_template(tokenizer: Tokenizer) -> str | None:
-    """The Jinja text that came with the tokenizer."""
-    return tokenizer.chat_template
-
-
 def _our_template(tokenizer: Tokenizer) -> str:
     """ChatML. Without its markers, the roles are plain text and the end of text closes a turn."""
     begin, end = tokenizer.spelling(tokenizer.begin), tokenizer.spelling(tokenizer.end)

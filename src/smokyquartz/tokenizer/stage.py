@@ -19,19 +19,10 @@ from smokyquartz.store.memo import Memo
 from smokyquartz.store.spec import Spec
 from smokyquartz.store.stage import Stage, Workshop
 from smokyquartz.tokenizer.compression import compression_curve
-from smokyquartz.tokenizer.engine import (
-    FILES,
-    FOLDER,
-    TOKENIZER_FILE,
-    Tokenizer,
-    find_tokenizer,
-    tokenizer_file,
-)
+from smokyquartz.tokenizer.engine import FILES, FOLDER, TOKENIZER_FILE, Tokenizer, find_tokenizer
 from smokyquartz.tokenizer.folder import FIRST_MERGED_ID, write_config, write_tokenizer
 from smokyquartz.tokenizer.sample import SAMPLE, equal_shares, sample_documents
 from smokyquartz.tokenizer.vocabulary import learn_vocabulary
-
-__all__ = ["find_tokenizer", "tokenizer_file"]
 
 VERSION = 2
 _CURVE_BYTES = 2e6  # of each source, for measuring compression
@@ -42,9 +33,8 @@ def tokenizer_stage(recipe: Recipe, corpus: Entry, memo: Memo) -> Stage:
         folder, file = _starting_model(recipe)
         start: Json = {"config": model_config(folder), "weights": weights_digest(folder, memo)}
         inputs = {"model.start": digest_json([_digest(file, memo), start])}
-        return Stage(
-            Spec("tokenizer", VERSION, {}, inputs), partial(_adopt, file, {"start": start})
-        )
+        spec = Spec("tokenizer", VERSION, {}, inputs)
+        return Stage(spec, partial(_adopt, file, {"start": start}))
     if recipe.tokenizer.path is not None:
         return given_tokenizer_stage(find_tokenizer(recipe.tokenizer.path, recipe.folder), memo)
     sources = _teaching_sources(corpus)

@@ -10,6 +10,7 @@ from smokyquartz.errors import QuartzError
 from smokyquartz.lineage.forgetting import forgotten_weights, trainings_without
 from smokyquartz.lineage.origin import Model, models_of
 from smokyquartz.lineage.unused import refuse_unrecorded_weights, unused_entries
+from smokyquartz.progress import shown
 from smokyquartz.store.run import Run
 
 
@@ -34,7 +35,7 @@ def gc(
         raise QuartzError("To delete an earlier model's weights, give --model KEY --forget --yes.")
     opened = Run(Path(run))
     opened.must_exist()
-    with ExitStack() as locks:
+    with shown(), ExitStack() as locks:
         if yes:
             locks.enter_context(opened.locked())
             locks.enter_context(opened.beside_builds())

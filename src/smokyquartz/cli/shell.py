@@ -32,7 +32,8 @@ def show(result: Result, as_json: bool, render: Callable[[Result], "RenderableTy
         from rich.console import Console
 
         # With markup off, brackets in a name or a document are only brackets.
-        Console(markup=False, emoji=False, highlight=False).print(render(result), crop=False)
+        console, view = Console(markup=False, emoji=False, highlight=False), render(result)
+        console.print(view, crop=False, soft_wrap=isinstance(view, str))  # it may be for pasting
 
 
 def print_json(result: object) -> None:

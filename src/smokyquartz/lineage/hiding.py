@@ -46,6 +46,10 @@ class Cut(NamedTuple):
     start: int
     end: int
 
+    def in_characters(self) -> tuple[int, int]:
+        start = _characters(self.text[: self.start])
+        return start, start + _characters(self.text[self.start : self.end])
+
 
 @cache
 def _labels() -> list[str]:
@@ -65,7 +69,7 @@ def character_start(text: Bytes, at: int) -> int:
     return at
 
 
-def characters(text: Bytes) -> int:
+def _characters(text: Bytes) -> int:
     return int(np.count_nonzero(text.view(np.int8) >= -0x40))
 
 

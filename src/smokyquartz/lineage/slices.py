@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from smokyquartz.corpus import CorpusShard
 from smokyquartz.dedup.segments import cut
 from smokyquartz.lineage.exposure import Document, Exposure
-from smokyquartz.lineage.hiding import Cut, character_start, characters, passages
+from smokyquartz.lineage.hiding import Cut, character_start, passages
 from smokyquartz.lineage.placing import Placing
 from smokyquartz.lineage.results import Slice
 from smokyquartz.schema import TRAIN
@@ -31,20 +31,23 @@ def slices_of(
         by_shard[piece.shard.number].setdefault(piece.document, []).append(piece)
 
     def slice_shard(number: int) -> dict[Piece, Slice]:
-        wanted, slices = by_shard[number], {}
+        wanted, found = by_shard[number], list[tuple[Piece, Json, Cut]]()
         for place, row in _training_rows(shards[number], sorted(wanted)):
-            text = np.frombuffer(row["text"].encode(), np.uint8)
+            text = np.frombuffer(row.pop("text").encode(), np.uint8)
             placing = exposure.placing(Document(number, place, text))
-            cuts = [Cut(text, row["language"], *_bounds(p, text, placing)) for p in wanted[place]]
-            for piece, own, shown in zip(wanted[place], cuts, _texts(cuts, raw), strict=True):
-                bounds = characters(text[: own.start]), characters(text[: own.end])
-                slices[piece] = Slice(row["id"], row["source"], *bounds, piece.length, shown)
-        return slices
-
-    with ThreadPoolExecutor(_THREADS) as pool:
-        made = {
-            piece: s for slices in pool.map(slice_shard, by_shard) for piece, s in slices.items()
+            for piece in wanted[place]:
+                own = Cut(text, row["language"], *_bounds(piece, text, placing))
+                found.append((piece, row, own))
+        texts = _texts([own for _, _, own in found], raw)  # at once: each call has a large set-up
+        return {
+            piece: Slice(row["id"], row["source"], *own.in_characters(), piece.length, shown)
+            for (piece, row, own), shown in zip(found, texts, strict=True)
         }
+
+    made: dict[Piece, Slice] = {}
+    with ThreadPoolExecutor(_THREADS) as pool:
+        for slices in pool.map(slice_shard, by_shard):
+            made |= slices
     return [made[piece] for piece in pieces]
 
 

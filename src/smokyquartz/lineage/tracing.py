@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from smokyquartz.index.reader import Part
 from smokyquartz.lineage.exposure import Document, Exposure, Moment
-from smokyquartz.lineage.hiding import Cut, characters, passages
+from smokyquartz.lineage.hiding import Cut, passages
 from smokyquartz.lineage.hits import Finder, Place
 from smokyquartz.lineage.results import Hit, Span, Trace
 from smokyquartz.lineage.spans import Query, Wanted, best_spans
@@ -63,9 +63,7 @@ class Tracer:
                 document = Document(part.shard, part.training_number(place.document), cut.text)
                 steps = self._exposure.steps(document, self._until, (cut.start, cut.end))
             origin = part.source, own["file"], own["row"]
-            start = characters(cut.text[: cut.start])
-            bounds = start, start + characters(cut.text[cut.start : cut.end])
-            record = "{}/{}:{}".format(*origin)
+            record, bounds = "{}/{}:{}".format(*origin), cut.in_characters()
             hits.append(Hit(record, *origin, own["split"], *bounds, *passage, place.exact, steps))
         return hits
 

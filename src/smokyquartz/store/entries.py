@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TextIO
 
+from smokyquartz import progress
 from smokyquartz.errors import QuartzError, writing_to
 from smokyquartz.store.files import Json, describe, digest_json, intact
 from smokyquartz.store.manifest import read_manifest, write_manifest
@@ -89,13 +90,7 @@ class Store:
         with writing_to(place):
             self.root.mkdir(parents=True, exist_ok=True)
             with (self.root / f"{self.lane}lock").open("a") as lock:
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-                except BlockingIOError:
-                    raise QuartzError(
-                        f"Another build is writing to {place}. "
-                        "Wait for it to end, or give another --out."
-                    ) from None
+                _take(lock, place, wait)
                 shutil.rmtree(self.scratch, ignore_errors=True)
                 self.scratch.mkdir(exist_ok=True)
                 try:
@@ -119,9 +114,6 @@ class Store:
     def all_named(self, name: str) -> list[Entry]:
         """Every undamaged entry whose spec has this name."""
         return list(filter(None, map(self.open, self.addresses(name))))
-
-    def discard(self, entry: Entry) -> None:
-        self.delete(entry.address)
 
     def delete(self, address: str) -> None:
         """What is there goes whole, even if the process is killed."""
@@ -159,3 +151,15 @@ class Store:
         finally:
             shutil.rmtree(unfinished, ignore_errors=True)
         return Entry(str(folder), spec, files, facts, tuple(parts))
+
+
+def _take(lock: TextIO, place: Path, wait: bool) -> None:
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        if not wait:
+            raise QuartzError(
+                f"Another build is writing to {place}. Wait for it to end, or give another --out."
+            ) from None
+        progress.say(f"Waiting for another command that is writing to {place}")
+        fcntl.flock(lock, fcntl.LOCK_EX)

@@ -12,9 +12,9 @@ from smokyquartz.store.files import Json, digest_file, digest_json, read_json, w
 Value = TypeVar("Value")
 
 
-def stamp(path: Path) -> str:
+def stamp(path: str | Path) -> str:
     """Changes with any write: unlike the modification time, the change time cannot be set back."""
-    status = path.stat()
+    status = os.stat(path)  # noqa: PTH116 (making a Path takes longer than the call)
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
 
@@ -68,10 +68,10 @@ class Memo:
         yield self._readings
         self._readings = {}
 
-    def note_place(self, name: str, path: Path) -> None:
+    def note_place(self, name: str, path: str | Path) -> None:
         """Where the raw file is that keys know by this name, so that it can be verified."""
         if self._file:
-            self.recall(f"place {name}", f"{self._file} {path}", lambda: self._places(path))
+            self.recall(f"place {name}", f"{self._file} {path}", lambda: self._places(Path(path)))
 
     def place(self, name: str) -> Path | None:
         _, places = self._known.get(f"place {name}", (None, None))

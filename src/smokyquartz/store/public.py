@@ -1,7 +1,7 @@
 """Keep a run's public folder equal to stored files, without losing anything of the user's."""
 
-import time
 from collections.abc import Mapping
+from datetime import datetime
 from pathlib import Path
 
 from smokyquartz import progress
@@ -41,7 +41,7 @@ class PublicFolder:
 
     def gather(self, wanted: Mapping[str, Path], staging: Path) -> None:
         """Make hard links to `wanted` and to the user's own files. Edited ones are set aside."""
-        aside = self._run / "edited" / time.strftime("%Y-%m-%d-%H%M%S")
+        aside = self._run / "edited" / f"{datetime.now():%Y-%m-%d-%H%M%S.%f}"
         for name, stored in wanted.items():
             link(stored, staging / name)
         for name in self._present():

@@ -1,5 +1,6 @@
 """Worker processes on this machine."""
 
+import gc
 import os
 import threading
 import time
@@ -28,7 +29,7 @@ class Processes:
         # Unlike multiprocessing, loky does not run the user's script again in each worker.
         self._pool = loky.ProcessPoolExecutor(
             count,
-            initializer=_exit_with_parent,
+            initializer=_start_worker,
             initargs=(os.getpid(),),
             # Where psutil is installed, loky would take a larger shard for a leak, and warn.
             env=ONE_THREAD | {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e15"},
@@ -50,6 +51,11 @@ class Processes:
 
     def close(self) -> None:
         self._pool.shutdown(kill_workers=True)
+
+
+def _start_worker(parent: int) -> None:
+    gc.set_threshold(100_000)  # short documents make many objects, and no cycles
+    _exit_with_parent(parent)
 
 
 def _exit_with_parent(parent: int) -> None:

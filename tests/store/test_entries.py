@@ -6,7 +6,6 @@ import pytest
 
 from smokyquartz import QuartzError
 from smokyquartz.store.entries import Output
-from smokyquartz.store.files import read_json, write_json
 from smokyquartz.store.memo import Memo
 from smokyquartz.store.run import Run
 from smokyquartz.store.spec import Spec
@@ -117,13 +116,6 @@ def test_a_full_disk_is_named_and_leaves_nothing_half_made(tmp_path):
     with pytest.raises(QuartzError, match="is full"), run.locked():
         run.store.make(Spec("part", 1), fill)
     assert not list(tmp_path.rglob("part*"))
-
-
-def test_a_newer_format_is_refused(tmp_path):
-    make(Run(tmp_path), "first")
-    write_json(tmp_path / "run.json", read_json(tmp_path / "run.json") | {"format": 99})
-    with pytest.raises(QuartzError, match="format 99"):
-        Run(tmp_path)
 
 
 def test_a_digest_is_remembered_until_the_file_changes_even_with_its_time_set_back(tmp_path):

@@ -50,7 +50,7 @@ def test_a_moved_run_is_finished_and_a_second_build_opens_no_raw_file(project):
         "import sys, smokyquartz\n"
         "sys.addaudithook(lambda event, a: event == 'open' and 'jsonl' in str(a[0]) and print(a))\n"
         "smokyquartz.build('recipe.toml', 'run')\n"
-        "print('torch' in sys.modules)"
+        "print(bool({'torch', 'numba', 'loky'} & {*sys.modules}))"
     )
     assert subprocess.check_output([sys.executable, "-c", watch], cwd=project) == b"False\n"
 

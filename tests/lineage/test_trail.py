@@ -1,9 +1,9 @@
 """Planted sentences, through a run with repeats, a change of mix and a chat phase."""
-
 import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -261,3 +261,9 @@ def test_the_commands_give_their_json_and_import_no_torch(run):
     assert batch["documents"][0].keys() >= {"id", "start", "end", "text"}
     assert (story["row"], verdict["ok"], verdict["steps"], garbage["unused"]) == (3, True, 34, [])
     assert "not that it caused" in printed
+
+
+def test_an_endless_text_is_refused_without_being_read_to_its_end(built_run):
+    with Path("/dev/zero").open("rb") as endless:
+        result = quartz("trace", built_run, "-", stdin=endless, timeout=120)
+    assert "takes up to 20,000 characters" in result.stderr

@@ -41,6 +41,8 @@ def load(tmp_path, text, encoding="utf-8"):
         (SOURCES + "[[phases]]\nmix = {zh = 1, web = 1}", "write within = { web = 0.6 }"),
         (SOURCES + "[[phases]]\nwithin = {web = 0.7, news = 0.7}", "'zh' add up to 1.4"),
         (SOURCES + "[model\n", "not valid TOML"),
+        pytest.param("seed = " + "9" * 5000, "not valid TOML", id="digits"),
+        pytest.param("a = " + "[" * 10**5, "too deeply", id="nesting"),
     ],
 )
 def test_an_error_names_the_key(tmp_path, text, message):
@@ -57,3 +59,8 @@ def test_a_recipe_saved_by_notepad_is_the_same_recipe(tmp_path):
 
 def test_whole_numbers_may_be_written_as_powers_of_ten(tmp_path):
     assert load(tmp_path, SOURCES + "[[phases]]\ntokens = 1.1e12").phases[0].tokens == 11 * 10**11
+
+
+def test_an_endless_file_is_not_read_to_its_end():
+    with pytest.raises(QuartzError, match="over 16 MB"):
+        load_recipe("/dev/zero")

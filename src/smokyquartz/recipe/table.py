@@ -33,5 +33,5 @@ class Table(BaseModel):
     def _refuse_unknown_keys(cls, given: Any) -> Any:
         for key in given if isinstance(given, dict) else ():
             if key not in cls.model_fields:
-                raise ValueError(f"unknown key '{key}'. {suggestion(key, cls.model_fields)}")
+                raise ValueError(f"unknown key '{key}'. {suggestion(str(key), cls.model_fields)}")
         return given

@@ -48,7 +48,7 @@ class File:
         """Changes when the file does."""
         if self.revision:
             return self.revision
-        return remote.version(self.location) if self.is_remote else stamp(Path(self.location))
+        return remote.version(self.location) if self.is_remote else stamp(self.location)
 
 
 class _Found(NamedTuple):

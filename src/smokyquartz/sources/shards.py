@@ -78,7 +78,7 @@ def plan_source(name: str, source: SourceReading, folder: Path, memo: Memo) -> S
     inputs = {f"{name}/{file}": survey.digest for file, survey in surveys.items()}
     for file in files:
         if not file.is_remote:
-            memo.note_place(f"{name}/{file.name} {surveys[file.name].digest}", Path(file.location))
+            memo.note_place(f"{name}/{file.name} {surveys[file.name].digest}", file.location)
     inputs[f"the reading of {name}"] = digest_json([readers, list(surveys)])
     return SourcePlan(settings | _hub_names(source), inputs, shards, skipped)
 

@@ -1,0 +1,87 @@
+"""The commands that read a run, start-up included: `trail_commands.py SHAPES TOKENIZER WORK`.
+
+SHAPES is what `shapes.py` writes. No model is trained: a metrics file stands in for 20 steps.
+"""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import tomli_w
+from measure import cpu_seconds, print_table
+
+import smokyquartz
+from smokyquartz.store.run import Run
+from smokyquartz.tokens.shards import batch_digest, read_pieces
+from smokyquartz.training.course import open_course
+from smokyquartz.training.history import record_training
+
+STEPS = 20
+TEXT = "The value of the last expression is returned to the caller of the function, 如果文件不存在"
+
+
+def prepare(raw: Path, tokenizer: Path, recipe: Path, folder: Path) -> None:
+    tables = {
+        "sources": {"a": {"path": str(raw), "kind": "verbatim"}},
+        "dedup": {"enabled": False},
+        "tokenizer": {"path": str(tokenizer)},
+        "phases": [{"context": 2048, "batch_tokens": 2**17, "steps": 400}],
+    }
+    recipe.write_text(tomli_w.dumps(tables))
+    smokyquartz.build(recipe, folder, until="encode")
+    with (run := Run(folder)).locked(), run.open_live("models/base/metrics.jsonl") as file:
+        course = open_course(run)
+        record_training(run, course, {stage: run.entry(stage) for stage in run.note("current")})
+        for step in range(1, STEPS + 1):
+            read = read_pieces(
+                course.schedule.pieces("base", step), course.tokenizer.facts["begin"]
+            )
+            line = {
+                "step": step,
+                "loss": 1,
+                "gradient_norm": 1,
+                "batch_digest": batch_digest([read]),
+            }
+            print(json.dumps(line), file=file)
+    smokyquartz.trace(folder, TEXT)  # which builds the index, and compiles what it needs
+
+
+def seconds(*arguments: object) -> str:
+    started, command = time.perf_counter(), [sys.executable, "-m", "smokyquartz", *arguments]
+    subprocess.run([*map(str, command)], capture_output=True, check=True)
+    return f"{time.perf_counter() - started:.1f}"
+
+
+def measure(recipe: Path, folder: Path) -> list[object]:
+    ids, run = pq.read_table(folder / "corpus", columns=["id"])["id"], Run(folder)
+    entries = sum(1 + len(run.entry(stage).parts) for stage in run.note("current"))
+    opening = cpu_seconds(lambda: [run.entry(stage) for stage in run.note("current")], 20)
+    return [
+        f"{len(ids):,}",
+        seconds("build", recipe, "--out", folder, "--until", "encode"),
+        seconds("why", folder, ids[-1]),
+        seconds("batch", folder, "--step", STEPS),
+        seconds("trace", folder, TEXT),
+        seconds("verify", folder),
+        seconds("gc", folder),
+        f"{opening / entries * 1e6:.0f}",
+    ]
+
+
+def main(shapes: Path, tokenizer: Path, work: Path) -> None:
+    work.mkdir(exist_ok=True)
+    rows = []
+    for name in ("files", "long", "short"):
+        recipe, folder = work / f"{name}.toml", work / name
+        if not recipe.exists():
+            prepare(shapes / name, tokenizer, recipe, folder)
+        rows.append([name, *measure(recipe, folder)])
+    commands = ["`build` again", "`why`", "`batch`", "`trace`", "`verify`", "`gc`"]
+    print_table(["Shape", "Documents", *commands, "Opening, µs an output"], rows)
+
+
+if __name__ == "__main__":
+    main(*(Path(argument).absolute() for argument in sys.argv[1:]))

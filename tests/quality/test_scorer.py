@@ -113,6 +113,10 @@ def test_too_few_examples_and_a_damaged_file_are_refused(tmp_path):
     (tmp_path / "weights.npz").write_bytes(b"PK\x03\x04")
     with pytest.raises(QuartzError, match="is damaged"):
         load_scorer(tmp_path)
+    for weights in (np.zeros((1, 8, 2), np.float32), np.array([print], object)):  # a pickle
+        np.savez(tmp_path / "weights.npz", weights=weights)
+        with pytest.raises(QuartzError, match=r"is damaged .*(shape|pickle)"):
+            load_scorer(tmp_path)
 
 
 def test_fields_are_read_as_people_write_them():

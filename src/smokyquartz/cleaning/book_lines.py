@@ -29,22 +29,16 @@ def join_wrapped_lines(texts: Texts) -> Patch:
     )
     full = has_next & (fill >= 0.7) & (lengths >= np.where(chinese, 15, 30)) & (lengths <= 200)
     # Verse and lists have even lines too, but theirs are short or do not break off in mid-sentence.
-    wrapped = lines.total(full & mid_sentence & (chinese | (lengths >= 45))) > 0.25 * np.diff(
-        lines.offsets
-    )
+    broken_off = full & mid_sentence & (chinese | (lengths >= 45))
+    wrapped = lines.total(broken_off) > 0.25 * np.diff(lines.offsets)
 
     # Line feeds count in `gaps`, so a gap of 1 means no blank line and no indentation.
     gaps = following - ends
     indented_alike = (np.roll(lines.breaks, -1) == 1) & (gaps <= np.roll(gaps, 1))
     spaced = lines.total(lines.breaks > 1) > 0.03 * np.diff(lines.offsets)
-    ended = (lines.endings == sort.STOP) | (lines.endings == sort.CLOSER)
-    may_end_paragraph = ended & (~spaced[rows] & (fill < 0.97) | (gaps > 2))
-    joins = (
-        wrapped[rows]
-        & full
-        & (mid_sentence | indented_alike & ~may_end_paragraph | (gaps == 1) & ~may_end_paragraph)
-    )
-    joins |= wrapped[rows] & has_next & hyphen & mid_sentence
+    may_end_paragraph = lines.ended & (~spaced[rows] & (fill < 0.97) | (gaps > 2))
+    runs_on = mid_sentence | (indented_alike | (gaps == 1)) & ~may_end_paragraph
+    joins = wrapped[rows] & (full & runs_on | has_next & hyphen & mid_sentence)
 
     split = joins & hyphen & mid_sentence
     split[split] = _are_single_words(texts, Spans(rows[split], ends[split], following[split]))

@@ -81,7 +81,7 @@ def mask_json(objects: pa.Array, masks: Sequence[str]) -> pa.Array:
     changed = pc.not_equal(plain, mask_strings(plain, masks)).fill_null(False)
     values = [json.loads(text) for text in objects.filter(changed).to_pylist()]
     leaves: list[str] = []
-    _map_leaves(values, lambda leaf: leaves.append(leaf))
+    _map_leaves(values, leaves.append)
     masked = iter(mask_strings(pa.array(leaves, pa.string()), masks).to_pylist())
     texts = [
         json.dumps(value, ensure_ascii=False)

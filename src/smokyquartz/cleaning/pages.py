@@ -87,14 +87,14 @@ def _looks(page: Page) -> Features:
         "furniture": page.furniture,
         "copied": copies > 1,
         "repeat": repeat,
-        "title": np.diff(rows, prepend=-1) > 0,
+        "title": lines.first,
     }
 
 
 def _standing(page: Page, prose: np.ndarray) -> Features:
     """A page's first line is its title. The article starts where a headline says that again."""
     lines, rows = page.lines, page.lines.spans.rows
-    title, sizes = np.diff(rows, prepend=-1) > 0, lines.spans.ends - lines.spans.starts
+    title, sizes = lines.first, lines.spans.ends - lines.spans.starts
     in_title, terms = shared_terms(page.units, lines.offsets, title, page.whole & (sizes < 300))
     headline = in_title >= np.maximum(0.7 * terms, 0.35 * terms[lines.offsets[rows]]).clip(2)
     early = (lines.so_far(headline) == 0) & (lines.total(headline) > 0)[rows]

@@ -89,14 +89,14 @@ def _line_signals(texts: Texts, lines: Lines, characters: np.ndarray) -> Signals
     count, lengths = np.diff(lines.offsets), lines.counts.sum(1)
     longest = np.zeros(len(count))
     np.maximum.at(longest, rows, lengths.astype(np.float64))
-    ended = (lines.endings == sort.STOP) | (lines.endings == sort.CLOSER)
+    ended = lines.ended
     bullets = stands_at(texts, starts, "-") | stands_at(texts, starts, "•")
     trailing = stands_at(texts, ends - 3, "...", "…")
     listed = ~ended & (ends - starts < _LIST_LINE_BYTES)
     prose = ended & ~trailing | (ends - starts > _PARAGRAPH_BYTES)
     _, repeated = count_copies(lines.hashes, rows)
 
-    opens = (lines.breaks > 1) | (np.diff(rows, prepend=-1) > 0)
+    opens = (lines.breaks > 1) | lines.first
     firsts = np.flatnonzero(opens)
     _, repeats = count_copies(np.add.reduceat(lines.hashes, firsts), rows[firsts])
     in_repeat = repeats[np.cumsum(opens) - 1]

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from smokyquartz.errors import QuartzError
-from smokyquartz.quality.grams import distinct_grams
+from smokyquartz.quality.grams import BUCKETS, distinct_grams
 from smokyquartz.quality.ridge import Linear, Values
 from smokyquartz.store.files import Json, read_json, write_json
 from smokyquartz.text.kernel import Texts
@@ -72,7 +72,10 @@ def find_scorer(path: Path) -> Path:
 def load_scorer(folder: Path) -> Scorer:
     try:
         with np.load(folder / _WEIGHTS) as stored:
-            models = map(Linear, stored["weights"], stored["centres"].tolist())
+            weights = stored["weights"]
+            if weights.shape[1:] != (BUCKETS, 2):  # a kernel reads them with no bounds check
+                raise ValueError(f"its weights have the shape {weights.shape}")
+            models = map(Linear, weights, stored["centres"].tolist())
             return Scorer(
                 dict(zip(stored["languages"].tolist(), models, strict=True)),
                 stored["examples"],

@@ -28,6 +28,10 @@ class SourceReading(Table):
     max_record_mb: Annotated[float, Field(gt=0, le=1000)] = 64.0
     skip_damaged: bool = False
 
+    @property
+    def max_record_bytes(self) -> int:
+        return int(self.max_record_mb * 10**6)
+
     @field_validator("encoding")
     @classmethod
     def _spell_one_way(cls, encoding: str) -> str:

@@ -18,6 +18,7 @@ from smokyquartz.sources.tables import table_records
 from smokyquartz.sources.tally import Tally
 from smokyquartz.sources.utf8 import all_utf8
 from smokyquartz.text.kernel import Offsets
+from smokyquartz.text.spans import as_strings
 
 _BATCH_BYTES = 3 * 2**19
 _ROW_BYTES = 100  # what a row costs beside its text, so that empty ones fill a batch too
@@ -149,6 +150,4 @@ def _offsets(lengths: Iterable[int]) -> Offsets:
 
 def _strings(data: bytes, lengths: Iterable[int]) -> pa.Array:
     """From what is known to be UTF-8, which `pa.array` would check again."""
-    offsets = _offsets(lengths).astype(np.int32)
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
-    return pa.Array.from_buffers(pa.string(), len(offsets) - 1, buffers)
+    return as_strings(np.frombuffer(data, np.uint8), _offsets(lengths))

@@ -29,7 +29,7 @@ class Content:
         self, name: str, file: IO[bytes], seekable: bool, span: Span, source: SourceReading
     ) -> None:
         self.name, self.file, self.span, self.source = name, file, span, source
-        self.record_limit = int(source.max_record_mb * 10**6)
+        self.record_limit = source.max_record_bytes
         self.layouts: Layouts = layouts_for(source.text, source.url, source.likes)
         stored = read_blocks(file)
         first = next(stored, b"")

@@ -28,7 +28,7 @@ def lift_strings(
     """
     strings, offsets = np.empty(len(data), np.uint8), np.zeros(len(starts) + 1, np.int64)
     rest = np.empty(len(data) + 2 * len(starts) + 2, np.uint8)
-    rest[0], size = _OPEN_ARRAY, 1
+    rest[0], size = _OPEN_ARRAY, int(np.int64(1))  # for a literal 1, `_lift` would compile twice
     for n in range(len(starts)):
         filled, new_size = _lift(data[starts[n] : ends[n]], key, strings, offsets[n], rest, size)
         if filled < 0:

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 
@@ -55,6 +56,7 @@ def _base(name: str) -> str:
     return _WRAPPING.sub("", name.rpartition("/")[2].rpartition("!")[2].lower())
 
 
+@lru_cache(1)  # reading a file asks several times
 def _suffix(name: str) -> str:
     _, dot, suffix = _base(name).rpartition(".")
     return suffix if dot else ""

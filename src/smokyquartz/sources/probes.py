@@ -89,7 +89,7 @@ def _probe_spans(
 def _probe_lines(name: str, source: SourceReading, file: File, places: list[float]) -> list[Probe]:
     """Every line that a window touches. A longer one is hit more often, so it stands for fewer."""
     probes, budget = [], _BYTES_PER_PLACE * len(places)
-    limit = int(source.max_record_mb * 10**6)
+    limit = source.max_record_bytes
     for place in np.random.default_rng(0).permutation(places):
         with file.open(PROBE_BYTES) as stream:
             window = int(place * max(file.size - PROBE_BYTES, 0))

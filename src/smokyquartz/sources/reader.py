@@ -38,7 +38,7 @@ class Reader:
 
     def __init__(self, name: str, source: SourceReading) -> None:
         self._name, self._source = name, source
-        self.batcher = Batcher(name, source.kind, int(source.max_record_mb * 10**6))
+        self.batcher = Batcher(name, source.kind, source.max_record_bytes)
         self.records = 0
         self.skipped: Skipped = {}
         self.damaged: dict[str, str] | None = {} if source.skip_damaged else None

@@ -34,6 +34,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[], Any]] = {
     rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.BZ2Decompressor,
     rb"\xfd7zXZ\x00": lzma.LZMADecompressor,
 }
+_MAGICS = [(re.compile(magic), new) for magic, new in _DECOMPRESSORS.items()]
 _CORRUPT: tuple[Any, ...] = (*DAMAGE, igzip_lib.IsalError, zstd.ZstdError)
 
 
@@ -46,7 +47,7 @@ def read_blocks(file: IO[bytes], length: int | None = None) -> Blocks:
 
 
 def decompressor_for(head: bytes) -> Callable[[], Any] | None:
-    return next((new for magic, new in _DECOMPRESSORS.items() if re.match(magic, head)), None)
+    return next((new for magic, new in _MAGICS if magic.match(head)), None)
 
 
 def decompressed(blocks: Blocks, new_decompressor: Callable[[], Any]) -> Blocks:

@@ -10,6 +10,8 @@ from typing import Any
 from smokyquartz import progress
 from smokyquartz.errors import QuartzError
 
+_say_once = cache(progress.say)
+
 
 class Deferred:
     """To Python and to Numba's compiler, it is what `declare` makes of the function."""
@@ -49,19 +51,30 @@ class Deferred:
 def jit(function: Callable[..., object], **options: object) -> Any:
     import numba
 
+    _announce_compiling()
     try:
         return numba.njit(function, error_model="numpy", **options)
     except RuntimeError:  # neither the package's folder nor the user's cache can be written
-        _warn_of_no_cache()
+        _say_once(
+            "There is no folder to keep compiled code in, so each command compiles it again. "
+            "Set NUMBA_CACHE_DIR to a folder of yours to save that time."
+        )
         return numba.njit(function, error_model="numpy", **options | {"cache": False})
 
 
 @cache
-def _warn_of_no_cache() -> None:
-    progress.say(
-        "There is no folder to keep compiled code in, so each command compiles it again. "
-        "Set NUMBA_CACHE_DIR to a folder of yours to save that time."
-    )
+def _announce_compiling() -> None:
+    """Or a first command would seem to hang for ten seconds."""
+    from numba.core import event
+
+    class Announcer(event.Listener):  # type: ignore[misc]
+        def on_start(self, _: object) -> None:
+            _say_once("Compiling for this machine, which takes some seconds the first time.")
+
+        def on_end(self, _: object) -> None:
+            pass
+
+    event.register("numba:compile", Announcer())
 
 
 def lower(function: Callable[..., object]) -> Any:

@@ -77,6 +77,16 @@ class Lines(NamedTuple):
     breaks: Offsets  # the line feeds since the line before
     offsets: Offsets
 
+    @property
+    def first(self) -> NDArray[np.bool_]:
+        """Whether each line is the first of its text."""
+        return np.diff(self.spans.rows, prepend=-1) > 0
+
+    @property
+    def ended(self) -> NDArray[np.bool_]:
+        """Whether each line ends as a sentence does."""
+        return np.asarray((self.endings == STOP) | (self.endings == CLOSER))
+
     def total(self, values: np.ndarray) -> np.ndarray:
         """Add up each text's lines."""
         sums = np.zeros((len(self.offsets) - 1, *values.shape[1:]))
@@ -99,7 +109,7 @@ class Lines(NamedTuple):
     def runs(self, texts: Texts, chosen: NDArray[np.bool_]) -> Spans:
         """What to cut to be rid of the chosen lines. The next line keeps its indentation."""
         rows, starts, ends = self.spans
-        opens, closes = np.diff(rows, prepend=-1) > 0, np.diff(rows, append=len(self.offsets)) > 0
+        opens, closes = self.first, np.diff(rows, append=len(self.offsets)) > 0
         first = chosen & (opens | ~np.roll(chosen, 1))
         last = chosen & (closes | ~np.roll(chosen, -1))
         begin = np.where(opens, texts.offsets[rows], np.roll(ends, 1))[first]

@@ -8,18 +8,20 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pyarrow.parquet as pq
 import tomli_w
 from measure import cpu_seconds, print_table
 
 import smokyquartz
+from smokyquartz.sources import shards
 from smokyquartz.store.run import Run
 from smokyquartz.tokens.shards import batch_digest, read_pieces
 from smokyquartz.training.course import open_course
 from smokyquartz.training.history import record_training
 
-STEPS = 20
+STEPS, SHARDS = 20, 200
 TEXT = "The value of the last expression is returned to the caller of the function, 如果文件不存在"
 
 
@@ -56,9 +58,7 @@ def seconds(*arguments: object) -> str:
 
 
 def measure(recipe: Path, folder: Path) -> list[object]:
-    ids, run = pq.read_table(folder / "corpus", columns=["id"])["id"], Run(folder)
-    entries = sum(1 + len(run.entry(stage).parts) for stage in run.note("current"))
-    opening = cpu_seconds(lambda: [run.entry(stage) for stage in run.note("current")], 20)
+    ids = pq.read_table(folder / "corpus", columns=["id"])["id"]
     return [
         f"{len(ids):,}",
         seconds("build", recipe, "--out", folder, "--until", "encode"),
@@ -67,8 +67,19 @@ def measure(recipe: Path, folder: Path) -> list[object]:
         seconds("trace", folder, TEXT),
         seconds("verify", folder),
         seconds("gc", folder),
-        f"{opening / entries * 1e6:.0f}",
     ]
+
+
+def time_opening(shapes: Path, tokenizer: Path, folder: Path) -> None:
+    """Of a run in which each of some small files is a shard."""
+    paths = [*map(str, sorted(shapes.glob("files/*/*"))[:SHARDS])]
+    source = {"path": paths, "kind": "verbatim"}
+    tables = {"sources": {"a": source}, "tokenizer": {"path": str(tokenizer)}}
+    with mock.patch.object(shards, "pack", lambda pieces, _: [[piece] for piece in pieces]):
+        smokyquartz.build(smokyquartz.parse_recipe(tables, "."), folder, until="encode")
+    run = Run(folder)
+    spent = cpu_seconds(lambda: [run.entry(stage) for stage in run.note("current")], 20)
+    print(f"Opening a run: {spent / len(run.entry('encode').parts) * 1e6:.0f} µs for each shard")
 
 
 def main(shapes: Path, tokenizer: Path, work: Path) -> None:
@@ -80,7 +91,8 @@ def main(shapes: Path, tokenizer: Path, work: Path) -> None:
             prepare(shapes / name, tokenizer, recipe, folder)
         rows.append([name, *measure(recipe, folder)])
     commands = ["`build` again", "`why`", "`batch`", "`trace`", "`verify`", "`gc`"]
-    print_table(["Shape", "Documents", *commands, "Opening, µs an output"], rows)
+    print_table(["Shape", "Documents", *commands], rows)
+    time_opening(shapes, tokenizer, work / "shards")
 
 
 if __name__ == "__main__":

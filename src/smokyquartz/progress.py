@@ -20,6 +20,12 @@ _LOG_EVERY_SECONDS = 15  # where stderr is a file, which cannot be redrawn
 _console: ContextVar[Console | None] = ContextVar("console", default=None)
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Ctrl-C ends the `tee` of `2>&1 | tee log` too, while training still has to save."""
+        self.quiet = True
+
+
 class Bar:
     """How far one piece of work has come."""
 
@@ -57,7 +63,7 @@ def shown(enabled: bool = True) -> Iterator[None]:
     """Draw on stderr whatever is reported inside this block."""
     # A notebook gets the lines that a log gets. It can redraw only with a widget installed.
     redraws = None if sys.stderr and sys.stderr.isatty() else False
-    console = Console(stderr=True, highlight=False, force_jupyter=False, force_interactive=redraws)
+    console = _Console(stderr=True, highlight=False, force_jupyter=False, force_interactive=redraws)
     token = _console.set(console if enabled else None)
     try:
         yield

@@ -14,6 +14,7 @@ from smokyquartz.store.run import PUBLIC_FOLDERS, Run
 from smokyquartz.store.spec import Spec
 
 _THREADS = 8
+_WORTH_A_THREAD_BYTES = 2**18
 
 
 class DifferenceError(Exception):
@@ -30,10 +31,11 @@ class Expected(NamedTuple):
 def raw_files(origin: Origin) -> tuple[list[Expected], list[str]]:
     """The user's files that are where a build last read them, and the names of the others."""
     run = origin.run
-    latest = _files_read(run, [Spec(**spec) for spec in run.note("stages").values()])
+    # An earlier model's file may since have been edited and built from, which is no damage.
+    later = [Spec(**spec) for spec in run.note("stages").values() if origin.model]
+    latest = _files_read(run, later)
     here, elsewhere = [], []
     for name, (path, digest) in _files_read(run, [*origin.specs.values()]).items():
-        # An earlier model's file may since have been edited and built from, which is no damage.
         if path and path.is_file() and latest.get(name, (path, digest))[1] == digest:
             here.append(Expected(path, f"The raw file {path}", digest))
         else:
@@ -110,14 +112,16 @@ def compare(files: Sequence[Expected], label: str) -> int:
     by_identity: dict[tuple[object, int], list[Expected]] = {}
     for file in dict.fromkeys(files):
         by_identity.setdefault(_identity(file.path), []).append(file)
-    sizes = [identity[-1] for identity in by_identity]
-    with ThreadPoolExecutor(_THREADS) as pool, progress.track(label, sum(sizes)) as bar:
-        digests = pool.map(_digest, by_identity.values())
+    total = sum(size for _, size in by_identity)
+    with ThreadPoolExecutor(_THREADS) as pool, progress.track(label, total) as bar:
+        large = [identity for identity in by_identity if identity[1] > _WORTH_A_THREAD_BYTES]
+        started = {identity: pool.submit(_digest, by_identity[identity]) for identity in large}
         try:
-            for names, size, digest in zip(by_identity.values(), sizes, digests, strict=True):
+            for identity, names in by_identity.items():
+                digest = started[identity].result() if identity in started else _digest(names)
                 if wrong := [f for f in names if f.sha256 != digest and not _discarded(f)]:
                     raise DifferenceError(_describe(wrong, digest))
-                bar.update(bar.done + size)
+                bar.update(bar.done + identity[1])
         finally:
             pool.shutdown(cancel_futures=True)
     return len(by_identity)

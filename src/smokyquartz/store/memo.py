@@ -38,7 +38,7 @@ class Memo:
     """Only a cache: losing it costs one more read of the raw files and rebuilds nothing."""
 
     def __init__(self, file: Path | None = None) -> None:
-        self._file = file
+        self._file, self._folder = file, file.parent if file else Path()
         self._known: Json = {}
         self._changed = False
         self._readings: dict[Path, Reading] = {}
@@ -96,12 +96,8 @@ class Memo:
 
     def _find(self, places: list[str]) -> Path:
         """Beside the run first, for a project that was copied whole; else where it was last."""
-        paths = [Path(os.path.normpath(self._folder / place)) for place in places]
-        return next(filter(Path.is_file, paths), paths[-1])
-
-    @property
-    def _folder(self) -> Path:
-        return self._file.parent if self._file else Path()
+        beside = Path(os.path.normpath(f"{self._folder}/{places[0]}"))
+        return beside if beside.is_file() else Path(places[1])
 
     def save(self) -> None:
         if self._file and self._changed:

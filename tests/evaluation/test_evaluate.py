@@ -12,7 +12,7 @@ from evaluation_support import exam_rows, lively, tiny_shape, write_model
 from rich.console import Console
 from support import edit, quartz, write_jsonl
 
-from smokyquartz import QuartzError, evaluate
+from smokyquartz import QuartzError, chat, evaluate, generate
 from smokyquartz.cli.score_summary import score_summary
 from smokyquartz.evaluation import answering
 from smokyquartz.evaluation.devices import take_seat
@@ -259,12 +259,48 @@ def test_mistakes(score, task, options, message):
         score(task, **options)
 
 
-def test_a_diverged_model_gets_no_score(score, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "rows", "value", "message"),
+    [
+        ("embed_tokens.weight", -1, math.nan, "embed_tokens.weight in .* holds NaN"),  # never read
+        ("norm.weight", 0, -math.inf, "norm.weight in .* holds NaN or infinity"),
+        ("norm.weight", slice(None), 3e38, "output is not a number"),
+    ],
+)
+def test_a_diverged_model_gets_no_score_and_says_nothing(
+    score, tmp_path, name, rows, value, message
+):
     model = lively(tiny_shape())
-    model.norm.weight.fill_(math.nan)
-    for task in ("ceval", "bbh"):
-        with pytest.raises(QuartzError, match="not a number"):
-            score(task, write_model(tmp_path / "model", model))
+    model.get_parameter(name)[rows] = value
+    folder = write_model(tmp_path / "model", model)
+    (folder / "chat_template.jinja").write_text(
+        "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"
+    )
+    for use in (
+        lambda: score("ceval", folder),
+        lambda: score("bbh", folder),
+        lambda: generate(folder, "a"),
+        lambda: generate(folder, "a", temperature=0),
+        lambda: chat(folder, "a"),
+    ):
+        with pytest.raises(QuartzError, match=message):
+            use()
+
+
+def test_models_whose_names_differ_only_in_marks_keep_their_own_items(
+    score, tiny_model, uniform, tmp_path
+):
+    first = score("ceval", shutil.copytree(tiny_model, tmp_path / "runs/a"))
+    second = score("ceval", shutil.copytree(uniform, tmp_path / "runs-a"))
+    assert first.items != second.items
+    for result in (first, second):
+        assert pq.read_table(result.file).to_pylist() == [*map(vars, result.items)]
+
+
+def test_tasks_that_would_share_a_file_are_refused(score, tmp_path):
+    rows = [{"question": "?", "answer": "!"}]
+    with pytest.raises(QuartzError, match=r"a b\.jsonl and a-b\.jsonl, .* Rename"):
+        score([write_jsonl(tmp_path / name, rows) for name in ("a b.jsonl", "a-b.jsonl")])
 
 
 def test_multifieldqa_and_narrativeqa_run_on_the_real_data(shared_data, score, tmp_path):

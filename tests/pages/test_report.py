@@ -4,10 +4,11 @@ import json
 import re
 import subprocess
 import sys
+from importlib import import_module
 
 import pytest
 from browser import NAME, assert_inert, open_page
-from support import edit, metrics, quartz, rows, write_jsonl
+from support import QUARTZ, edit, metrics, quartz, rows, write_jsonl
 
 import smokyquartz
 from smokyquartz import QuartzError
@@ -183,9 +184,57 @@ def test_eval_and_leakage_reach_the_report_of_the_model_that_they_measured(proje
     assert ("of long, from" in page, "of base:10, from" in page) == (False, True)
 
 
-def test_a_run_that_is_being_built_still_gets_its_scores(project):
-    quiz = write_jsonl(project / "quiz.jsonl", [{"question": "?", "A": 1, "B": 2, "answer": "A"}])
+@pytest.fixture
+def quiz(project):
+    return write_jsonl(project / QUIZ, [{"question": "?", "A": 1, "B": 2, "answer": "A"}])
+
+
+def test_a_run_that_is_being_built_still_gets_its_scores(project, quiz):
     with Run(run := project / "run").locked():
         assert smokyquartz.evaluate(run, quiz, out=project / "out", progress=False).tasks
     assert "from quartz eval" not in (run / "report.html").read_text("utf-8")
     assert "from quartz eval" in smokyquartz.report(run).file.read_text("utf-8")
+
+
+def test_a_trial_can_be_forgotten(project, quiz):
+    run = project / "run"
+    for limit in (2, 20):
+        smokyquartz.evaluate(run, quiz, limit=limit, out=project / "out", progress=False)
+    with pytest.raises(QuartzError, match=r"The run has: quiz\.jsonl of long, from quartz eval"):
+        smokyquartz.report(run, forget="")
+    said = quartz("report", run, "--forget", "--limit 2").stdout
+    assert said.startswith("Forgot quiz.jsonl of long, from quartz eval --limit 2\n")
+    assert {*re.findall(r"--limit (\d+)", (run / "report.html").read_text("utf-8"))} == {"20"}
+    assert smokyquartz.verify(run, progress=False).ok
+
+
+@pytest.mark.parametrize(
+    ("module", "moment"), [("training.loop", "train_step"), ("reporting.page", "report_page")]
+)
+def test_results_from_beside_a_build_reach_its_report(project, quiz, monkeypatch, module, moment):
+    run, module = project / "run", import_module(f"smokyquartz.{module}")
+    usual = getattr(module, moment)
+
+    def measure_first(*arguments):
+        monkeypatch.setattr(module, moment, usual)
+        smokyquartz.evaluate(run, quiz, out=project / "out", progress=False)
+        assert smokyquartz.leakage(run, quiz, progress=False).overlap
+        return usual(*arguments)
+
+    monkeypatch.setattr(module, moment, measure_first)
+    edit(project / "recipe.toml", "steps = 4", "steps = 3")
+    smokyquartz.build(project / "recipe.toml", run, retrain=True, progress=False)
+    page = (run / "report.html").read_text("utf-8")
+    assert "from quartz eval" in page
+    assert "from quartz leakage" in page
+
+
+def test_a_read_only_run_is_scored_and_scanned(project, quiz, only_loopback):
+    # Root may write to any file, but not to a mount like this one.
+    steps = ["mount --bind -o ro run run"]
+    steps += [f'"$@" {command} run --task {QUIZ} --json' for command in ("eval", "leakage")]
+    command = [*only_loopback, "unshare", "--mount", "sh", "-c", " && ".join(steps), "sh", *QUARTZ]
+    done = subprocess.run(command, cwd=project, capture_output=True, text=True, check=False)
+    assert done.stderr.count("Not added to the report") == 2
+    scored, scanned = map(json.loads, done.stdout.splitlines())
+    assert scored["tasks"][QUIZ]["count"] == scanned["overlap"]["items"] == 1

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from smokyquartz.errors import QuartzError, writing_to
 from smokyquartz.evaluation.batch import ItemResult
-from smokyquartz.evaluation.examination import Examined, as_file_name, plan_examination
+from smokyquartz.evaluation.examination import Examined, plan_examination
 from smokyquartz.evaluation.model_files import find_model_files, model_of_run
 from smokyquartz.evaluation.scores import Scores, summarise
 from smokyquartz.locate import InRun
@@ -19,8 +19,10 @@ from smokyquartz.recipe.evaluate import Evaluate, Precision, Protocol
 from smokyquartz.reporting.findings import Finding, about_model, command_line
 from smokyquartz.reporting.stage import add_to_report
 from smokyquartz.store.entries import Store
+from smokyquartz.store.files import digest_json
 from smokyquartz.store.memo import Memo
 from smokyquartz.tasks.catalog import find_tasks
+from smokyquartz.tasks.items import as_file_name
 
 Names = str | PathLike[str] | Sequence[str | PathLike[str]]
 
@@ -105,9 +107,15 @@ def _score(
         memo.save()
         results = []
         for name, plan in zip(names, plans, strict=True):
-            done, own = plan.run(store, devices, name), out / as_file_name(name)
+            done, own = plan.run(store, devices, name), out / _folder_name(name)
             results.append({each.task.name: _result(each, own, protocol) for each in done})
     return results
+
+
+def _folder_name(model: str) -> str:
+    """`runs/a` and `runs-a` read alike, so a name that had to change ends in its digest."""
+    plain = as_file_name(model)
+    return plain if plain == model else f"{plain or 'model'}-{digest_json(model)[:8]}"
 
 
 def _findings(model: InRun, settings: Evaluate, scored: dict[str, TaskResult]) -> list[Finding]:

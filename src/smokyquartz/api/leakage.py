@@ -1,6 +1,8 @@
 """Ask whether a benchmark has leaked into a corpus or a model."""
 
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from os import PathLike, fspath
 from pathlib import Path
@@ -19,7 +21,7 @@ from smokyquartz.progress import shown
 from smokyquartz.reporting.findings import Finding, about_model, command_line
 from smokyquartz.reporting.stage import add_to_report
 from smokyquartz.schema import TRAIN
-from smokyquartz.store.entries import Entry
+from smokyquartz.store.entries import Entry, Store
 from smokyquartz.store.memo import Memo
 from smokyquartz.store.run import Run, is_run
 from smokyquartz.store.stage import Workshop
@@ -80,7 +82,7 @@ def leakage(
             tested = _test(model, chosen, _general_texts(general, corpus), unseen)
         if not (opened and corpus):
             return Leakage(whole.name, None, None, tested, whole.notes)
-        with opened.beside_builds() as store, Workers(workers, store.scratch, cluster) as pool:
+        with _scan_store(opened) as store, Workers(workers, store.scratch, cluster) as pool:
             overlap = scan_corpus(Workshop(store, pool), corpus, [whole], [chosen])[whole.name]
         is_last_model = is_run(Path(run).expanduser()) and model in (None, fspath(run))
         trained_on = _trained_on(opened, overlap) if is_last_model else None
@@ -88,6 +90,18 @@ def leakage(
         options = {"subjects": names, "limit": limit, "general": general, "reference": reference}
         add_to_report(opened, [_finding(command_line("leakage", options), result, corpus, own)])
     return result
+
+
+@contextmanager
+def _scan_store(run: Run) -> Iterator[Store]:
+    """The run's own, in which a scan resumes. A run that cannot be written to is scanned too."""
+    with ExitStack() as stack:
+        try:
+            store = stack.enter_context(run.beside_builds())
+        except QuartzError:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            stack.enter_context((store := Store(folder)).writing(folder, wait=False))
+        yield store
 
 
 def _finding(command: str, result: Leakage, corpus: Entry, own: InRun | None) -> Finding:

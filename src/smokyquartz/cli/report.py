@@ -15,6 +15,13 @@ def report(
         Path | None,
         typer.Option(metavar="FILE", help="Write the page here, and leave the run alone."),
     ] = None,
+    forget: Annotated[
+        str | None,
+        typer.Option(
+            metavar="WORDS",
+            help="Delete the results of eval and leakage whose task, model or command has these.",
+        ),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Write report.html, one offline page of figures and tables on the finished stages.
@@ -23,5 +30,7 @@ def report(
     """
     from smokyquartz.cli.tables import unbroken
 
-    made = smokyquartz.report(run, out)
-    show(made, as_json, lambda _: unbroken(f"{made.file} shows {', '.join(made.stages)}."))
+    made = smokyquartz.report(run, out, forget=forget)
+    lines = [f"Forgot {title}" for title in made.forgotten]
+    lines.append(f"{made.file} shows {', '.join(made.stages)}.")
+    show(made, as_json, lambda _: unbroken("\n".join(lines)))

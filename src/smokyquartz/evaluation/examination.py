@@ -1,7 +1,6 @@
 """Score one model on some tasks: batch by batch into a store, on one device or several."""
 
 import os
-import re
 import tempfile
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
@@ -21,7 +20,7 @@ from smokyquartz.store.entries import Entry, Store
 from smokyquartz.store.files import digest_json
 from smokyquartz.store.spec import Spec
 from smokyquartz.store.stage import Job, Workshop
-from smokyquartz.tasks.items import Task, select
+from smokyquartz.tasks.items import Task, as_file_name, select
 from smokyquartz.workers import Workers
 
 VERSION = 1
@@ -48,10 +47,6 @@ class Examined:
                 items += [ItemResult(**row | {"prompt": _abridged(row["prompt"])}) for row in rows]
         unfinished.replace(file)
         return items
-
-
-def as_file_name(name: str) -> str:
-    return re.sub(r"[^\w.@-]+", "-", name).strip(".-")[-200:] or "model"
 
 
 def _abridged(prompt: str) -> str:

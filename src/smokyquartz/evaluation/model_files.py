@@ -86,9 +86,10 @@ def _in_run(named: InRun, scratch: Path) -> tuple[Path, Path]:
     kept = {c.facts["step"]: c.folder for c in checkpoints_of(run.store, course.keys[phase])}
     if step not in kept:
         state = "is not finished" if step is None else f"kept no checkpoint of step {step}"
+        steps = ", ".join(map(str, kept)) or "none yet"
         raise QuartzError(
             f"The phase '{phase}' of {run.folder} {state}. "
-            f"Write @{phase}:STEP with one of these steps: {', '.join(map(str, kept)) or 'none yet'}."
+            f"Write @{phase}:STEP with one of these steps: {steps}."
         )
     folder = scratch / digest_json(str(kept[step]))
     describe_model(course, course.schedule.plan(phase), folder)

@@ -23,7 +23,7 @@ from smokyquartz.model.cache import tokens_at_once
 from smokyquartz.model.device import best_device, keep_freed_memory
 from smokyquartz.model.folder import load_llama, load_shape
 from smokyquartz.model.rows import runs_within
-from smokyquartz.model.sampling import Sampler, decode
+from smokyquartz.model.sampling import Sampler, decode, refuse_nan
 from smokyquartz.recipe.evaluate import Scoring
 from smokyquartz.workers import report_share
 
@@ -69,10 +69,10 @@ class Model(Dialect):
                     found.append(network.log_probabilities(rests[fitting][run]))
                     order += members[fitting][run]
                     report_share(len(order) / len(requests))
-        by_token = torch.cat(found).cpu().double().numpy()  # the only wait for the device
-        _refuse_nan(np.isnan(by_token).any())
+        by_token = torch.cat(found).cpu().double()  # the only wait for the device
+        refuse_nan(by_token)
         lengths = [len(tokens) for at in order for tokens in requests[at].continuations]
-        sums = iter(np.add.reduceat(by_token, np.cumsum([0, *lengths[:-1]])).tolist())
+        sums = iter(np.add.reduceat(by_token.numpy(), np.cumsum([0, *lengths[:-1]])).tolist())
         scores = {at: list(islice(sums, len(requests[at].continuations))) for at in order}
         return [scores[at] for at in range(len(requests))]
 
@@ -125,7 +125,6 @@ class Model(Dialect):
 
     def _write(self, prompts: Sequence[list[int]], count: int, stop: str | None) -> list[str]:
         rows, waits = self._network.start(prompts)
-        _refuse_nan(rows.logits.isnan().any())
 
         def read(row: int, tokens: list[int]) -> tuple[str, bool]:
             own = tokens[waits[row] : waits[row] + count]
@@ -156,8 +155,3 @@ class Model(Dialect):
         if not self._network.is_packed:
             sizes = [copies * (size + opening) for size in sizes]
         return runs_within([max(size, room // _MOST_ROWS) for size in sizes], room)
-
-
-def _refuse_nan(found: object) -> None:
-    if found:
-        raise QuartzError("The model's output is not a number. Give one that has not diverged.")

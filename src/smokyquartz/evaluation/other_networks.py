@@ -13,6 +13,7 @@ from torch import Tensor
 from smokyquartz.errors import QuartzError
 from smokyquartz.evaluation.requests import Request
 from smokyquartz.model.cache import to_device, tokens_at_once
+from smokyquartz.model.folder import check_finite
 from smokyquartz.model.sampling import Rows
 
 _MOST_TOKENS, _FEWEST_COLUMNS = 4096, 64  # of one pass. Each token may need a row of logits.
@@ -142,7 +143,7 @@ def _load(folder: Path, dtype: torch.dtype) -> Any:
             dtype=dtype,
             use_safetensors=True,
             trust_remote_code=False,
-            attn_implementation=None,  # its config could name a kernel to fetch from the Hub and run
+            attn_implementation=None,  # its config could name code to fetch from the Hub and run
             output_loading_info=True,
         )
     except Exception as error:  # each architecture fails in its own way
@@ -155,4 +156,6 @@ def _load(folder: Path, dtype: torch.dtype) -> Any:
         raise QuartzError(
             f"The weights in {folder} lack {missing[0]}. Give a whole language model."
         )
-    return model.requires_grad_(False)
+    for name, weight in model.requires_grad_(False).named_parameters():
+        check_finite(weight, name, folder)
+    return model

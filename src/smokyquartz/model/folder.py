@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
+from torch import Tensor
 
 from smokyquartz.errors import QuartzError
 from smokyquartz.locate import MODEL_CONFIG_FILE, WEIGHTS_FILE, model_config, weight_files
@@ -53,8 +54,20 @@ def load_llama(
     weights = {
         name: stored.read(folder_name(name)).to(device, dtype) for name in model.state_dict()
     }
+    for name, weight in weights.items():
+        check_finite(weight, folder_name(name), folder)
     model.load_state_dict(weights, assign=True)
     return model
+
+
+def check_finite(weight: Tensor, name: str, folder: Path) -> None:
+    """At loading, since a bad row of the embeddings shows only once its token is read."""
+    # Either end is NaN if any value is, and they take no memory to find.
+    if not all(end.isfinite() for end in weight.aminmax()):
+        raise QuartzError(
+            f"The weight {name} in {folder} holds NaN or infinity. "
+            "Give a model that has not diverged, such as an earlier checkpoint."
+        )
 
 
 def copy_weights(source: Path, shape: Shape, folder: Path) -> None:

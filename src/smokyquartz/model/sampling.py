@@ -7,6 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from smokyquartz.errors import QuartzError
 from smokyquartz.model.cache import KVCache, to_device, tokens_at_once
 from smokyquartz.model.llama import Llama
 from smokyquartz.model.rows import LlamaRows
@@ -36,9 +37,16 @@ class Sampler:
             return logits.argmax(-1)
         logits = logits.cpu().double()
         scaled = (logits - logits.amax(-1, keepdim=True)) / self.temperature
+        refuse_nan(scaled)
         chances, tokens = scaled.softmax(-1).sort(descending=True)
         chances[chances.cumsum(-1) - chances >= self.top_p] = 0
         return tokens.gather(-1, torch.multinomial(chances, 1, generator=self.generator))[..., 0]
+
+
+def refuse_nan(outputs: Tensor) -> None:
+    """Finite weights can still be large enough to overflow."""
+    if outputs.isnan().any():
+        raise QuartzError("The model's output is not a number. Give one that has not diverged.")
 
 
 def decode(
@@ -52,6 +60,7 @@ def decode(
     for step in range(1, count + 1):
         unseen.append(tokens := sampler.choose(rows.logits))
         if tokens.is_cpu or len(unseen) == _STEPS_UNSEEN or step == count:
+            refuse_nan(rows.logits)
             for row, new in zip(fed, torch.stack(unseen, 1).tolist(), strict=True):
                 if row in going:
                     written[row] += new

@@ -1,8 +1,10 @@
 """What `quartz eval` and `quartz leakage` found about a run, kept in its store for the report."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import groupby
 from typing import NamedTuple
 
+from smokyquartz.errors import QuartzError
 from smokyquartz.locate import InRun
 from smokyquartz.reporting.public_recipe import public_place
 from smokyquartz.store.entries import Output, Store
@@ -21,6 +23,16 @@ class Finding(NamedTuple):
     model: str  # `PHASE` or `PHASE:STEP`; empty for a scan of the corpus alone
     result: Json
     rests_on: dict[str, str]  # "corpus": its digest, and "phase": its key
+
+    @property
+    def spec(self) -> Spec:
+        settings = {"command": self.command, "task": self.task, "model": self.model}
+        return Spec(_NAME, VERSION, settings, self.rests_on)
+
+    @property
+    def title(self) -> str:
+        """In the report's words, such as `mmlu of base, from quartz eval --limit 20`."""
+        return f"{self.task}{self.model and f' of {self.model}'}, from {self.command}"
 
 
 def command_line(name: str, options: Mapping[str, object]) -> str:
@@ -42,8 +54,22 @@ def about_model(model: InRun) -> tuple[str, dict[str, str]]:
 
 
 def keep(finding: Finding, store: Store) -> None:
-    settings = {"command": finding.command, "task": finding.task, "model": finding.model}
-    store.make(Spec(_NAME, VERSION, settings, finding.rests_on), lambda _: Output(finding.result))
+    store.make(finding.spec, lambda _: Output(finding.result))
+
+
+def forget(words: str, store: Store) -> list[str]:
+    """Delete those whose titles have these whole words in a row. Gives the titles."""
+
+    def spaced(text: str) -> str:
+        return f" {' '.join(text.replace(',', ' ').split())} "
+
+    stored = stored_findings(store)
+    if not (chosen := [found for found in stored if spaced(words) in spaced(found.title)]):
+        titles = "; ".join(dict.fromkeys(found.title for found in stored)) or "none"
+        raise QuartzError(f"--forget: no result has the words '{words}'. The run has: {titles}.")
+    for found in chosen:
+        store.delete(found.spec.address)
+    return [*dict.fromkeys(found.title for found in chosen)]
 
 
 def stored_findings(store: Store) -> list[Finding]:
@@ -54,3 +80,10 @@ def stored_findings(store: Store) -> list[Finding]:
         if entry.spec.version == VERSION
     )
     return sorted(findings, key=lambda found: (found.command, found.model, found.task))
+
+
+def by_command(findings: Iterable[Finding], key: str) -> Iterator[tuple[str, str, Json]]:
+    """Each command and model with its results by task, of the findings that have this key."""
+    having = (found for found in findings if key in found.result)
+    for (command, model), alike in groupby(having, lambda found: (found.command, found.model)):
+        yield command, model, {found.task: found.result for found in alike}

@@ -1,10 +1,10 @@
 """The overlap with the corpus, and the loss test: the paper's Table 2."""
 
 from collections.abc import Iterable, Iterator
-from itertools import groupby
 
 from smokyquartz.amounts import percent
 from smokyquartz.reporting.blocks import Block, Table
+from smokyquartz.reporting.findings import by_command
 from smokyquartz.reporting.outputs import Outputs
 from smokyquartz.store.files import Json
 
@@ -24,13 +24,10 @@ _DELTA = "{:+.3f} ({:+.3f} to {:+.3f})"
 
 def leakage_blocks(outputs: Outputs) -> Iterator[Block]:
     yield from built_leakage(outputs, outputs.facts("evaluate", "phases"))
-    findings = (found for found in outputs.findings if "overlap" in found.result)
-    for (command, model), alike in groupby(findings, lambda found: (found.command, found.model)):
-        own, origin = {found.task: found.result for found in alike}, f", from {command}"
-        yield from _overlap_tables(
-            {task: result["overlap"] for task, result in own.items()}, origin
-        )
-        yield from _loss_tables(model + origin, own)
+    for command, model, results in by_command(outputs.findings, "overlap"):
+        overlaps = {task: result["overlap"] for task, result in results.items()}
+        yield from _overlap_tables(overlaps, f", from {command}")
+        yield from _loss_tables(f"{model}, from {command}", results)
 
 
 def built_leakage(outputs: Outputs, phases: Iterable[str]) -> Iterator[Table]:

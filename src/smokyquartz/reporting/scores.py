@@ -1,11 +1,11 @@
 """Benchmark scores: the paper's Tables 1, 3 and 4."""
 
 from collections.abc import Iterator
-from itertools import groupby
 
 from smokyquartz.charts import Interval, difference_chart
 from smokyquartz.evaluation.tables import Results, remarks, score_tables
 from smokyquartz.reporting.blocks import Block, Figure, Table
+from smokyquartz.reporting.findings import by_command
 from smokyquartz.reporting.outputs import Outputs
 from smokyquartz.store.files import Json
 
@@ -17,10 +17,9 @@ def score_blocks(outputs: Outputs) -> Iterator[Block]:
     built = outputs.facts("evaluate", "phases")
     yield from benchmark_tables(built)
     scored = {f"After {phase}": own for phase, own in built.items()}
-    findings = (found for found in outputs.findings if "scores" in found.result)
     # Scores under other options are not comparable, so each command has its own table.
-    for (command, model), alike in groupby(findings, lambda found: (found.command, found.model)):
-        own = scored[f"{model}, {command}"] = {f.task: f.result["scores"] for f in alike}
+    for command, model, results in by_command(outputs.findings, "scores"):
+        own = scored[f"{model}, {command}"] = {task: r["scores"] for task, r in results.items()}
         yield from benchmark_tables({model: own}, f", from {command}")
     panels = {
         heading: rows

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from smokyquartz import progress
 from smokyquartz.errors import QuartzError
-from smokyquartz.reporting.findings import Finding, keep
+from smokyquartz.reporting.findings import Finding, forget, keep
 from smokyquartz.reporting.outputs import Outputs, open_outputs
 from smokyquartz.store.entries import Entry, Output
 from smokyquartz.store.files import digest_json
@@ -25,13 +25,17 @@ def report_stage(outputs: Outputs) -> Stage:
     return Stage(_report_spec(outputs), lambda _, out: _write(outputs, out))
 
 
-def make_report(run: Run) -> Outputs:
-    """Outside a build, for whichever stages are finished."""
+def make_report(run: Run, unwanted: str | None) -> tuple[Outputs, list[str]]:
+    """Outside a build, for whichever stages are finished. Also gives what it forgot first."""
     run.entry("clean")  # first, since locking a folder makes it a run
     with run.locked():
+        forgotten = []
+        if unwanted is not None:
+            with run.beside_builds() as store:
+                forgotten = forget(unwanted, store)
         _page(outputs := open_outputs(run))
         publish_report(run, outputs)
-    return outputs
+    return outputs, forgotten
 
 
 def add_to_report(run: Run, findings: Iterable[Finding]) -> None:
@@ -40,12 +44,16 @@ def add_to_report(run: Run, findings: Iterable[Finding]) -> None:
         with run.beside_builds() as store:
             for finding in findings:
                 keep(finding, store)
+    except QuartzError:
+        progress.say(f"Not added to the report, since {run.folder} cannot be written to.")
+        return
+    try:
         if (run.folder / REPORT_FILE).exists():
             with run.locked():
                 run.publish(REPORT_FILE, _page(open_outputs(run)))
             progress.say(f"Added to {run.folder / REPORT_FILE}")
-    except QuartzError as error:
-        progress.say(f"Not added to the report. {error}")
+    except QuartzError:
+        progress.say(f"Kept for the next report of {run.folder}, which is busy or damaged.")
 
 
 def publish_report(run: Run, outputs: Outputs) -> None:
@@ -54,7 +62,10 @@ def publish_report(run: Run, outputs: Outputs) -> None:
     The models get their cards even from a build that stops short of the report.
     """
     run.take_note(recipe=outputs.recipe)  # for `open_outputs`
-    run.publish(REPORT_FILE, *filter(None, [run.store.find(_report_spec(outputs))]))
+    # A finding that came in since the report stage ran must not cost the build its report.
+    is_wanted = "report" in run.note("current")
+    page = _page(outputs) if is_wanted else run.store.find(_report_spec(outputs))
+    run.publish(REPORT_FILE, *filter(None, [page]))
     if "train" in outputs.stages:
         run.publish("models", *outputs.stages["train"].parts, _cards(outputs))
 

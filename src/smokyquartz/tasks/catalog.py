@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import combinations
 from pathlib import Path
 
 from smokyquartz.errors import QuartzError, suggestion
@@ -12,7 +13,7 @@ from smokyquartz.store.memo import Memo
 from smokyquartz.tasks import long_texts, own
 from smokyquartz.tasks.benchmarks import BENCHMARKS, benchmark_files, read_benchmark
 from smokyquartz.tasks.download import download
-from smokyquartz.tasks.items import Content, Task
+from smokyquartz.tasks.items import Content, Task, as_file_name
 
 _NEEDLE = "needle"  # it has no files: its items are made to the measure of a model
 _FORMS = ("cloze", "cot", "bpb")
@@ -39,9 +40,12 @@ def find_tasks(names: Sequence[str], data: str | None, folder: Path, memo: Memo)
     Benchmarks are looked for in `data`, and without that they are downloaded.
     """
     found = [_find(name, data, folder, memo) for name in dict.fromkeys(names)]
-    labels = [task.name for task in found]
-    if twice := next((label for label in labels if labels.count(label) > 1), None):
-        raise QuartzError(f"Two tasks are called {twice}. Rename one of the files.")
+    for one, other in combinations((task.name for task in found), 2):
+        if as_file_name(one) == as_file_name(other):
+            raise QuartzError(
+                f"Two tasks are called {one} and {other}, so their results would share a file. "
+                "Rename one of them."
+            )
     return found
 
 

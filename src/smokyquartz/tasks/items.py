@@ -1,5 +1,6 @@
 """The one shape that the items of every task have."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -54,6 +55,11 @@ class Task(Content):
     @property
     def non_test(self) -> list[Item]:
         return [item for name, items in self.splits.items() if name != "test" for item in items]
+
+
+def as_file_name(name: str) -> str:
+    """Of a task or a model. Two names may give the same."""
+    return re.sub(r"[^\w.@-]+", "-", name).strip(".-")[-200:]
 
 
 def select(tasks: Sequence[Task], subjects: Sequence[str], limit: int | None) -> list[Task]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from smokyquartz.model.folder import folder_name, open_weights
+from smokyquartz.model.folder import check_finite, folder_name, open_weights
 from smokyquartz.model.llama import Llama
 from smokyquartz.model.tensors import StoredTensors
 from smokyquartz.training.first_weights import new_weight, unrounded
@@ -23,8 +23,9 @@ def fill_first_weights(model: Llama, start: Path | None, seed: int, team: Team) 
     stored = start and open_weights(start, model.shape)
     for label, weight in model.named_parameters():
         name = original_name(model, label)
-        if stored:
+        if start and stored:
             whole = unrounded(stored.read(folder_name(name)), seed, name)
+            check_finite(whole, folder_name(name), start)
         else:
             whole = new_weight(model.shape, seed, name, weight.shape)
         own_rows(weight).copy_(whole[own_range(weight, team)])

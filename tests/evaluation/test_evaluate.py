@@ -167,7 +167,7 @@ def test_a_character_of_four_byte_tokens_counts_four_bytes(score, uniform, tmp_p
 def test_bits_per_byte_weighs_texts_by_their_bytes(score, tiny_model, tmp_path):
     texts = ["烟晶", "There is no smoke in smoky quartz. " * 9]
     result = score(f"{write_jsonl(tmp_path / 'two.jsonl', texts)}:bpb")
-    nats, _ = open_model(tiny_model).losses(texts)
+    nats = open_model(tiny_model).losses(texts)
     assert result.score == pytest.approx(nats.sum() / math.log(2) / len("".join(texts).encode()))
 
 
@@ -295,6 +295,15 @@ def test_models_whose_names_differ_only_in_marks_keep_their_own_items(
     assert first.items != second.items
     for result in (first, second):
         assert pq.read_table(result.file).to_pylist() == [*map(vars, result.items)]
+
+
+@pytest.mark.parametrize("context", ["long", -4, [8]])
+def test_a_config_with_no_usable_context_is_refused(score, tiny_model, tmp_path, context):
+    config = shutil.copytree(tiny_model, tmp_path / "model") / "config.json"
+    odd = {"max_position_embeddings": context, "eos_token_id": [[0]], "text_config": "none"}
+    config.write_text(json.dumps(json.loads(config.read_text()) | odd))
+    with pytest.raises(QuartzError, match="as the length of its context"):
+        score("needle", config.parent)
 
 
 def test_tasks_that_would_share_a_file_are_refused(score, tmp_path):

@@ -83,11 +83,7 @@ def test_a_long_text_is_scored_once_through_in_windows(pair):
     assert 401 < len(tokens) <= 801
     first = -plain_nats(theirs, tokens[:1], tokens[1:401])
     second = -plain_nats(theirs, tokens[-401:401], tokens[401:])
-    nats, counts = ours.losses([long, ""])
-    assert (list(nats), list(counts)) == (
-        pytest.approx([first + second, 0], rel=1e-5),
-        [len(tokens) - 1, 0],
-    )
+    assert list(ours.losses([long, ""])) == pytest.approx([first + second, 0], rel=1e-5)
     assert ours.opening_losses([long]) == pytest.approx([first / 400], rel=1e-5)
 
 

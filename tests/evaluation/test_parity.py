@@ -90,8 +90,8 @@ def test_a_long_text_has_its_rolling_likelihood(peer, tiny_model):
 
     text = "烟晶 is smoky quartz. " * 250
     asked = [Instance("loglikelihood_rolling", {}, (text,), 0)]
-    (nats,), (tokens,) = open_model(tiny_model).losses([text])
-    assert tokens > 3072
+    (nats,) = (model := open_model(tiny_model)).losses([text])
+    assert len(model.tokenizer.encode(text)) > 3072
     assert [-nats] == pytest.approx(
         lm_eval_model(tiny_model).loglikelihood_rolling(asked), rel=1e-5
     )

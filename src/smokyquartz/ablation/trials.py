@@ -10,7 +10,7 @@ from smokyquartz.ablation.corpora import Builder, Prepared
 from smokyquartz.ablation.yardstick import Yardstick
 from smokyquartz.errors import QuartzError
 from smokyquartz.evaluation.devices import take_seat
-from smokyquartz.evaluation.model_files import ModelFiles
+from smokyquartz.evaluation.model_files import files_of
 from smokyquartz.evaluation.scores import Scores
 from smokyquartz.pipeline import course_of
 from smokyquartz.store.run import Run
@@ -92,11 +92,10 @@ def _choose_gpu(seats: Path) -> None:
 def _outcome(builder: Builder, variant: Prepared, yardstick: Yardstick) -> Outcome:
     recipe, done = variant
     trained, store = builder.stage("train", recipe, done), builder.run.store
-    folder = trained.parts[-1].folder / "models" / recipe.phases[-1].name
-    model = ModelFiles(folder, folder, trained.parts[-1].digest())
+    model = files_of(trained.parts[-1])
     sources, phases = done["encode"].facts["sources"], trained.facts["phases"].values()
     return Outcome(
-        model=folder,
+        model=model.folder,
         trained={name: sum(phase["tokens"].get(name, 0) for phase in phases) for name in sources},
         available={name: source["tokens"] for name, source in sources.items()},
         bits_per_byte=yardstick.bits_per_byte(model, store),

@@ -32,7 +32,7 @@ class Yardstick:
 
         model, bits = open_model(files.folder), {}
         for name, texts in measured_sets(self.held_out).items():
-            nats = model.losses(texts)[0].sum()
+            nats = model.losses(texts).sum()
             bits[name] = float(nats / math.log(2) / len("".join(texts).encode()))
         return Output(bits)
 

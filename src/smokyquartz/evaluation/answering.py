@@ -65,11 +65,8 @@ def _write(
 ) -> Iterator[ItemResult]:
     writing = writing_of(batch.kind, batch.name, batch.items[0].subject, protocol)
     count = min(writing.tokens, model.context // 2)
-    room, cuts_middle, shared = (
-        model.context - count,
-        protocol == "official",
-        batch.kind == "narrativeqa",
-    )
+    room = model.context - count
+    cuts_middle, shared = protocol == "official", batch.kind == "narrativeqa"
     prompts = [
         few_shot.prompt(item, room)
         if few_shot
@@ -89,7 +86,7 @@ def _write(
 
 
 def _bits_per_byte(model: Model, batch: Batch) -> Iterator[ItemResult]:
-    nats, _ = model.losses([item.context for item in batch.items])
+    nats = model.losses([item.context for item in batch.items])
     for item, total in zip(batch.items, nats.tolist(), strict=True):
         size = len(item.context.encode())
         yield ItemResult(

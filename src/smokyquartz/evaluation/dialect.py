@@ -7,7 +7,7 @@ from pathlib import Path
 from smokyquartz import progress
 from smokyquartz.errors import QuartzError
 from smokyquartz.locate import model_config
-from smokyquartz.model.shape import from_config
+from smokyquartz.model.shape import end_tokens, from_config
 from smokyquartz.recipe.evaluate import Scoring
 from smokyquartz.sources.conversations import Turn
 from smokyquartz.store.files import Json
@@ -23,16 +23,14 @@ class Dialect:
         config = model_config(folder)
         self.is_llama = _is_llama(config)
         self.tokenizer = tokenizer = Tokenizer(find_tokenizer(str(folder), Path.cwd()))
-        stated = config.get("text_config") or config
-        own = next((stated[key] for key in _CONTEXT_KEYS if stated.get(key)), None)
+        own = _stated_context(config)
         self.context: int = scoring.context or own or _USUAL_CONTEXT
         if own and self.context > own and not self.is_llama:
             raise QuartzError(
                 f"This model's context holds {own:,} tokens, and only a Llama can be tried "
                 "beyond its own. Give a smaller --context."
             )
-        ends = config.get("eos_token_id")
-        self.ends = {tokenizer.end, *(ends if isinstance(ends, list) else [ends])}
+        self.ends = {tokenizer.end, *end_tokens(config)}
         chats = scoring.chat
         if chats is None:
             chats = scoring.protocol == "official" and _is_tuned_for_chat(tokenizer, self.ends)
@@ -53,7 +51,18 @@ class Dialect:
         return b"".join(parts).decode("utf-8", "replace")
 
 
-def _is_tuned_for_chat(tokenizer: Tokenizer, ends: Collection[object]) -> bool:
+def _stated_context(config: Json) -> int | None:
+    stated = inner if isinstance(inner := config.get("text_config"), dict) else config
+    own = next(filter(None, map(stated.get, _CONTEXT_KEYS)), None)
+    if own is not None and not (isinstance(own, int) and own > 0):
+        raise QuartzError(
+            f"The model's config.json has {own!r:.40} as the length of its context. "
+            "Give the one that it was saved with."
+        )
+    return own
+
+
+def _is_tuned_for_chat(tokenizer: Tokenizer, ends: Collection[int]) -> bool:
     """Some base models come with a template too, but they do not stop where its replies end."""
     if not tokenizer.chat_template:
         return False

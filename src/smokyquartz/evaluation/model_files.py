@@ -9,13 +9,14 @@ from pathlib import Path
 from smokyquartz.errors import QuartzError
 from smokyquartz.locate import MODEL_CONFIG_FILE, InRun, find_model, in_run, model_config
 from smokyquartz.recipe.evaluate import Protocol
+from smokyquartz.store.entries import Entry
 from smokyquartz.store.files import digest_file, digest_json, read_json
 from smokyquartz.store.memo import Memo
 from smokyquartz.store.run import Run, is_run
 from smokyquartz.tokenizer.engine import CONFIG_FILE, TOKENIZER_FILE
 from smokyquartz.training.course import open_course
 from smokyquartz.training.description import describe_model
-from smokyquartz.training.history import checkpoints_of
+from smokyquartz.training.history import checkpoints_of, model_folder
 
 _READ = (".json", ".jinja")
 
@@ -25,6 +26,11 @@ class ModelFiles:
     folder: Path  # with the configuration and the tokenizer
     weights: Path  # often the same
     digest: str
+
+
+def files_of(model: Entry) -> ModelFiles:
+    """Of a finished phase in the store."""
+    return ModelFiles(model_folder(model), model_folder(model), model.digest())
 
 
 def find_model_files(name: str, protocol: Protocol, memo: Memo, scratch: Path) -> ModelFiles:

@@ -92,10 +92,9 @@ class Model(Dialect):
                     report_share(len(texts) / len(prompts))
         return [texts[at] for at in range(len(prompts))]
 
-    def losses(self, texts: Sequence[str]) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
-        """Each text's total nats, and its number of tokens."""
-        encoded = [self.tokenizer.encode(text) for text in texts]
-        return self._nats(encoded), np.array([len(tokens) for tokens in encoded])
+    def losses(self, texts: Sequence[str]) -> NDArray[np.float64]:
+        """Each text's total nats."""
+        return self._nats([self.tokenizer.encode(text) for text in texts])
 
     def opening_losses(self, texts: Sequence[str]) -> NDArray[np.float64]:
         """Each text's mean nats for a token, as far as the context reaches."""

@@ -10,7 +10,7 @@ from smokyquartz.evaluation import examination
 from smokyquartz.evaluation.batch import ItemResult, batches
 from smokyquartz.evaluation.examination import Examination, plan_examination
 from smokyquartz.evaluation.lengths import foreseen
-from smokyquartz.evaluation.model_files import ModelFiles
+from smokyquartz.evaluation.model_files import ModelFiles, files_of
 from smokyquartz.evaluation.scores import summarise
 from smokyquartz.leaks import loss_test
 from smokyquartz.leaks.general import held_out_texts
@@ -59,10 +59,8 @@ def evaluate_stage(
     if not (tasks := _tasks(recipe, memo)):
         return Stage(Spec("evaluate", VERSION), lambda *_: Output({"phases": {}, "overlap": {}}))
     entries = {part.spec.settings["name"]: part for part in trained.parts}
-    models = {}
-    for name in recipe.evaluate.phases or list(entries)[-1:]:
-        folder = entries[name].folder / "models" / name
-        models[name] = ModelFiles(folder, folder, entries[name].digest())
+    phases = recipe.evaluate.phases or list(entries)[-1:]
+    models = {name: files_of(entries[name]) for name in phases}
     settings = recipe.evaluate.model_dump(exclude={"tasks", "data", "phases"}, exclude_none=True)
     inputs = _inputs(tasks) | {f"the model of '{name}'": m.digest for name, m in models.items()}
     inputs["the corpus"] = corpus.digest("corpus/")

@@ -60,14 +60,14 @@ class Site:
     def started(self) -> list[PhasePlan]:
         """The phases that have been trained, or are being."""
         plans = self.outputs.plans if "encode" in self.outputs.stages else []
-        return [plan for plan in plans if self._metrics_file(plan.name).is_file()]
+        return [plan for plan in plans if (self.model_folder(plan.name) / METRICS_FILE).is_file()]
 
-    def _metrics_file(self, phase: str) -> Path:
-        return self.folder / "models" / phase / METRICS_FILE
+    def model_folder(self, phase: str) -> Path:
+        return self.folder / "models" / phase
 
     @cached_property
     def metrics(self) -> dict[str, Metrics]:
-        files = {plan.name: self._metrics_file(plan.name) for plan in self.started}
+        files = {plan.name: self.model_folder(plan.name) / METRICS_FILE for plan in self.started}
         return {name: load_metrics(file, self.outputs.kept) for name, file in files.items()}
 
     def page(self, template: str, /, problem: str | None = None, **values: object) -> str:

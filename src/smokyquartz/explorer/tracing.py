@@ -62,7 +62,7 @@ def submit(
     if action == "generate":
         if model not in (models := _models(site)):
             raise QuartzError(f"This run has no finished model '{model}'.")
-        answer = site.model(site.folder / "models" / model, models[model])(text)
+        answer = site.model(site.model_folder(model), models[model])(text)
         text, action, prompt = text + answer, "trace", len(text)
     place = address(
         "", text=text, action=action, phase=phase, step=step, model=model, prompt=prompt
@@ -77,7 +77,7 @@ def _models(site: Site) -> dict[str, bool]:
     return {
         plan.name: plan.chat
         for plan in site.started
-        if (site.folder / "models" / plan.name / MODEL_CONFIG_FILE).exists()
+        if (site.model_folder(plan.name) / MODEL_CONFIG_FILE).exists()
     }
 
 

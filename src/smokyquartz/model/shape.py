@@ -110,6 +110,12 @@ def save_config(shape: Shape, begin: int, end: int | list[int], folder: Path) ->
     write_json(folder / "generation_config.json", markers | padding)
 
 
+def end_tokens(config: Json) -> set[int]:
+    """Those at which generation stops, which a config gives as one id or as a list."""
+    ends = config.get("eos_token_id")
+    return {end for end in (ends if isinstance(ends, list) else [ends]) if isinstance(end, int)}
+
+
 def from_config(config: Json) -> Shape:
     _refuse_other_models(config)
     try:

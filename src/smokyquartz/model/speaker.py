@@ -15,6 +15,7 @@ from smokyquartz.model.cache import KVCache
 from smokyquartz.model.device import best_device
 from smokyquartz.model.folder import load_llama, load_shape
 from smokyquartz.model.sampling import Sampler, continuation
+from smokyquartz.model.shape import end_tokens
 from smokyquartz.tokenizer.engine import Tokenizer, find_tokenizer
 
 
@@ -37,8 +38,7 @@ class Speaker:
         self.folder, self.max_tokens = find_model(model), max_tokens
         self.shape = load_shape(self.folder)
         self.tokenizer = Tokenizer(find_tokenizer(str(self.folder), Path.cwd()))
-        ends = model_config(self.folder).get("eos_token_id")
-        self._ends = {self.tokenizer.end, *(ends if isinstance(ends, list) else [ends])}
+        self._ends = {self.tokenizer.end, *end_tokens(model_config(self.folder))}
         generator = torch.Generator().manual_seed(seed)
         self._sampler = Sampler(self.tokenizer.size, temperature, top_p, generator)
 

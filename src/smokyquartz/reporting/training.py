@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, chain
-from pathlib import Path
 
 from smokyquartz.amounts import brief, counted
 from smokyquartz.charts import Line, line_chart
@@ -13,6 +12,7 @@ from smokyquartz.reporting.curves import Metrics, load_metrics, thinned
 from smokyquartz.reporting.outputs import Outputs
 from smokyquartz.store.files import Json
 from smokyquartz.tokens.phases import PhasePlan
+from smokyquartz.training.history import model_folder
 from smokyquartz.training.metrics import METRICS_FILE
 
 _POINTS = 300  # of a curve over all phases
@@ -25,7 +25,8 @@ def training_blocks(outputs: Outputs) -> Iterator[Block]:
         return
     plans, sources = outputs.plans, [*outputs.kept]
     yield phase_table(plans)
-    metrics = {p.name: load_metrics(_metrics_file(outputs, p.name), sources) for p in plans}
+    files = {p.name: model_folder(outputs.model(p.name)) / METRICS_FILE for p in plans}
+    metrics = {name: load_metrics(file, sources) for name, file in files.items()}
     starts = dict(zip(metrics, accumulate((p.steps for p in plans), initial=0), strict=False))
     marks = {starts[p.name] + 1.0: p.name for p in plans[1:]}
     marks |= {starts[p.name] + at: text for p in plans for at, text in change_marks(p).items()}
@@ -52,10 +53,6 @@ def training_blocks(outputs: Outputs) -> Iterator[Block]:
             "first ones rest on few tokens. Only long documents reach the last ones.",
             [line_chart(lines, title="Loss by position", x_label=x, y_label=y, log_x=True)],
         )
-
-
-def _metrics_file(outputs: Outputs, phase: str) -> Path:
-    return outputs.model(phase).folder / "models" / phase / METRICS_FILE
 
 
 def change_marks(plan: PhasePlan) -> dict[float, str]:

@@ -5,8 +5,7 @@ from pathlib import Path
 
 import orjson
 
-from smokyquartz.tasks.exams import missing_subjects
-from smokyquartz.tasks.items import Content, Item
+from smokyquartz.tasks.items import Content, Item, missing_subjects
 
 THINK = "Let's think step by step."
 _SUBJECTS = 27
@@ -28,7 +27,7 @@ def read_bbh(paths: list[Path]) -> Content:
             Item(subject, index, e["input"], (e["target"],), chance=_chance(e["input"], targets))
             for index, e in enumerate(examples)
         ]
-    return Content(splits, titles, missing_subjects(splits, _SUBJECTS))
+    return Content(splits, titles, missing_subjects(splits["test"], _SUBJECTS))
 
 
 def final_answer(reasoning: str) -> str | None:

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow.parquet as pq
 
 from smokyquartz.store.files import Json
-from smokyquartz.tasks.items import Content, Item, choice
+from smokyquartz.tasks.items import Content, Item, choice, missing_subjects
 
 _LETTERS = ("A", "B", "C", "D")
 _MMLU_SUBJECTS = 57
@@ -33,7 +33,7 @@ def read_mmlu(paths: list[Path]) -> Content:
 
     splits = _items(row for path in paths for row in rows(path))
     titles = {item.subject: item.subject.replace("_", " ") for item in splits["test"]}
-    return Content(splits, titles, missing_subjects(splits, _MMLU_SUBJECTS))
+    return Content(splits, titles, missing_subjects(splits["test"], _MMLU_SUBJECTS))
 
 
 def read_cmmlu(paths: list[Path]) -> Content:
@@ -62,7 +62,7 @@ def _chinese_exam(name: str, rows: Iterable[Row]) -> Content:
     splits = _items(rows)
     if unknown := {item.subject for item in splits["test"]} - titles.keys():
         raise ValueError(f"it has no subject '{min(unknown)}'")
-    return Content(splits, titles, missing_subjects(splits, len(titles)))
+    return Content(splits, titles, missing_subjects(splits["test"], len(titles)))
 
 
 def read_csv(path: Path, names: list[str] | None = None) -> Iterator[dict[str, Any]]:
@@ -72,11 +72,6 @@ def read_csv(path: Path, names: list[str] | None = None) -> Iterator[dict[str, A
             if None in row or None in row.values():
                 raise ValueError(f"row {number} of {path.name} has too few or too many cells")
             yield row
-
-
-def missing_subjects(splits: dict[str, list[Item]], official: int) -> list[str]:
-    found = len({item.subject for item in splits["test"]})
-    return [f"The data holds {found} of its {official} subjects."] if found < official else []
 
 
 def _split(path: Path) -> str:

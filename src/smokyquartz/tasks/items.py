@@ -41,6 +41,12 @@ class Content:
     notes: list[str] = field(default_factory=list)  # of what is missing from an official set
 
 
+def missing_subjects(test: Sequence[Item], official: int) -> list[str]:
+    """As a `Content`'s notes."""
+    found = len({item.subject for item in test})
+    return [f"The data holds {found} of its {official} subjects."] if found < official else []
+
+
 @dataclass(frozen=True, kw_only=True)
 class Task(Content):
     name: str  # with its form, as in `mmlu:cloze`. Of a file, no folder.

@@ -8,8 +8,8 @@ import orjson
 import pyarrow.parquet as pq
 
 from smokyquartz.store.files import Json
-from smokyquartz.tasks.exams import missing_subjects, read_csv
-from smokyquartz.tasks.items import Content, Item
+from smokyquartz.tasks.exams import read_csv
+from smokyquartz.tasks.items import Content, Item, missing_subjects
 
 # LongBench's data sets, and the paper's column for each.
 COLUMNS = {
@@ -31,7 +31,7 @@ def read_longbench(paths: list[Path]) -> Content:
         with path.open(encoding="utf-8-sig") as lines:
             rows = map(orjson.loads, filter(str.strip, lines))
             items += [_longbench_item(path.stem, index, row) for index, row in enumerate(rows)]
-    return Content({"test": items}, notes=missing_subjects({"test": items}, len(COLUMNS)))
+    return Content({"test": items}, notes=missing_subjects(items, len(COLUMNS)))
 
 
 def _longbench_item(subject: str, index: int, row: Json) -> Item:

@@ -5,14 +5,13 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-import loky
-
 from smokyquartz.errors import QuartzError
 from smokyquartz.model.shape import Shape
 from smokyquartz.recipe.training import Monitoring
 from smokyquartz.tokens.phases import PhasePlan
 from smokyquartz.training.history import WHOLE_CHECKPOINTS, steps_between_kept
 from smokyquartz.training.parallel.layout import Layout, fit, memory_per_device, step_flops
+from smokyquartz.workers.local import core_count
 
 _GPU_TFLOPS, _GPU_GB = 989, 80  # an H100 in dense bf16
 _CORE_TFLOPS = 0.15
@@ -44,7 +43,7 @@ def device_to_plan_for(
         )
     if devices or figures or any(Path("/dev").glob("nvidia[0-9]*")):
         return Device("cuda", int((device_gb or _GPU_GB) * 1e9), tflops or _GPU_TFLOPS, mfu)
-    return Device("cpu", host_memory(), round(loky.cpu_count() * _CORE_TFLOPS, 2), mfu)
+    return Device("cpu", host_memory(), round(core_count() * _CORE_TFLOPS, 2), mfu)
 
 
 def host_memory() -> int:

@@ -1,6 +1,7 @@
 """Which trainings a run has started, so that none of their steps is abandoned by accident."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 from smokyquartz import progress
@@ -29,6 +30,11 @@ def checkpoints_name(phase_key: str) -> str:
 
 def model_name(phase_key: str) -> str:
     return f"phases/{phase_key}/model"
+
+
+def model_folder(model: Entry) -> Path:
+    """The Llama folder within a finished phase's entry."""
+    return model.folder / "models" / str(model.spec.settings["name"])
 
 
 def finished_models(store: Store, phase_key: str) -> list[Entry]:

@@ -10,7 +10,7 @@ from smokyquartz.store.spec import Spec
 from smokyquartz.store.stage import Stage, Workshop
 from smokyquartz.tokenizer.stage import weights_digest
 from smokyquartz.training.course import Course
-from smokyquartz.training.history import finished_models, model_name
+from smokyquartz.training.history import finished_models, model_folder, model_name
 from smokyquartz.training.parallel.layout import Layout
 
 _FOLDER_VERSION = 1
@@ -35,9 +35,9 @@ def _train(course: Course, run: Run, layout: Layout, workshop: Workshop, _: Path
         if not (model := run.store.find(spec)):
             run.publish("models", *models)
             if finished := finished_models(run.store, key):
-                trained = _folder(finished[0])
+                trained = model_folder(finished[0])
             else:
-                before = _folder(models[-1]) if models else _start(course, run)
+                before = model_folder(models[-1]) if models else _start(course, run)
                 trained = train_phase(course, plan, before, run, layout)
             model = run.store.make(spec, partial(write_model_folder, course, plan, trained))
         models.append(model)
@@ -50,8 +50,3 @@ def _start(course: Course, run: Run) -> Path | None:
     if folder and weights_digest(folder, run.memo) != course.tokenizer.facts["start"]["weights"]:
         raise QuartzError("model.start changed during the build. Run the command again.")
     return folder
-
-
-def _folder(model: Entry) -> Path:
-    name: str = model.spec.settings["name"]
-    return model.folder / "models" / name

@@ -13,13 +13,12 @@ from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 
-import loky
-
 from smokyquartz.errors import QuartzError
 from smokyquartz.store.files import Json
 from smokyquartz.training.order import Order
 from smokyquartz.training.parallel.torchrun import take_part
 from smokyquartz.training.stop import Stop, noting_stop
+from smokyquartz.workers.local import core_count
 
 _TICK_SECONDS = 0.1
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -30,7 +29,7 @@ Members = dict[Connection, "subprocess.Popen[bytes]"]
 def run_crew(folder: Path, order: Order, report: Callable[[Json], None]) -> None:
     """The first failure ends them all. A signal to stop is passed on, and they save first."""
     count = order.layout.devices
-    usual = {"OMP_NUM_THREADS": str(max(loky.cpu_count() // count, 1))}
+    usual = {"OMP_NUM_THREADS": str(max(core_count() // count, 1))}
     usual |= {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
     members: Members = {}
     with noting_stop() as stop, ExitStack() as stack:

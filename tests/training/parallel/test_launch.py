@@ -45,6 +45,11 @@ def steps_logged(project):
     return log.read_text().count("\n") if log.exists() else 0
 
 
+def steps_saved(project):
+    run = Run(project / "run")
+    return [c.facts["step"] for c in checkpoints_of(run.store, open_course(run).keys["base"])]
+
+
 @contextmanager
 def training(project):
     """A build of a long phase, with the processes of its devices."""
@@ -90,6 +95,18 @@ def test_sigterm_saves_the_last_step_and_one_process_goes_on_from_it(untrained, 
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
+def test_ctrl_c_saves_on_all_devices_though_the_reader_of_the_log_has_gone(untrained):
+    # A shell that runs the tests in the background hands down a SIGINT that is ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with training(untrained) as (job, _):
+        signal.signal(signal.SIGINT, before)
+        eventually(lambda: steps_logged(untrained) >= 2)
+        job.stderr.close()  # as `tee` does, which the same Ctrl-C reaches
+        job.send_signal(signal.SIGINT)
+        job.wait()
+    assert steps_saved(untrained) == [steps_logged(untrained)]
+
+
 @pytest.mark.parametrize(("presses", "saved"), [(1, [1]), (2, [])])
 def test_ctrl_c_saves_the_step_unless_it_comes_twice(untrained, monkeypatch, presses, saved):
     train_step = loop.train_step
@@ -104,9 +121,7 @@ def test_ctrl_c_saves_the_step_unless_it_comes_twice(untrained, monkeypatch, pre
     with pytest.raises(KeyboardInterrupt):
         build(untrained / "recipe.toml", untrained / "run", progress=False)
     assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
-    run = Run(untrained / "run")
-    checkpoints = checkpoints_of(run.store, open_course(run).keys["base"])
-    assert [entry.facts["step"] for entry in checkpoints] == saved
+    assert steps_saved(untrained) == saved
 
 
 def test_a_killed_job_leaves_no_process_and_no_lock(untrained):

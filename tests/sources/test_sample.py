@@ -89,3 +89,9 @@ def test_lines_far_longer_than_a_probe_are_counted_and_drawn_fairly(tmp_path, mo
     assert found.total_records == pytest.approx(len(texts), rel=0.15)
     assert found.total_bytes == pytest.approx(sum(map(len, texts)), rel=0.05)
     assert 12 <= sum(text[0] == "b" for text in found.records["text"].to_pylist()) <= 18
+
+
+def test_one_long_broken_line_does_not_stop_a_sample(tmp_path):
+    lines = json_lines(["a" * 90_000] * 5)
+    found = draw(save(tmp_path / "a.jsonl", lines[:-9]))
+    assert set(found.records["fault"].to_pylist()) == {None, "unreadable"}

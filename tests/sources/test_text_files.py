@@ -121,6 +121,16 @@ def test_json_under_the_name_of_text_is_json(tmp_path, form):
     assert texts(save(tmp_path / "a.txt", form.format('{"text": "春天"}'))) == ["春天"] * 2
 
 
+def test_a_broken_line_does_not_make_json_lines_into_prose(tmp_path):
+    line = '{"text": "春天"}\n'
+    assert texts(save(tmp_path / "wiki_00", f"{line}xt\n{line * 2}")) == [
+        "春天",
+        "",
+        "春天",
+        "春天",
+    ]
+
+
 def test_a_first_record_longer_than_a_block_is_json_too(tmp_path):
     text = "tide " * 300_000
     assert texts(save(tmp_path / "a.txt", f'{{"text": "{text}"}}\n' * 2)) == [text] * 2

@@ -63,6 +63,8 @@ def opens_with_record(head: bytes) -> bool:
     if not (opening := _FIRST_OBJECT.match(head)):
         return False
     text = head[opening.end() :].decode("utf-8", "surrogateescape")
+    if _LATER_LINE.search(text, 0, 2**16):
+        return True
     end, in_array = _value_at(text, 0)[1], bool(opening[1])
     goes_on = _MORE_JSON.match(text, end) if end else len(head) >= BLOCK_BYTES  # past the head
     return bool(goes_on) and (in_array or "\n" not in text[: end or None])

@@ -68,7 +68,7 @@ def probe_file(name: str, source: SourceReading, file: File, places: list[float]
         is_lines = format_name == "json" and isinstance(json_framing(content), JsonLines)
         if is_lines and content.random_access and source.encoding == "utf-8":
             return _probe_lines(name, source, file, places)
-    return [_opening(name, source, file, PROBE_BYTES * len(places))]
+    return _judged(name, source, [_opening(name, source, file, PROBE_BYTES * len(places))])
 
 
 def _probe_spans(
@@ -100,10 +100,10 @@ def _probe_lines(name: str, source: SourceReading, file: File, places: list[floa
         probe = _read_bytes(name, source.model_copy(update={"format": "json"}), title, data)
         lengths = np.diff(line_ends(data + b"\n\n")[0], prepend=0)
         lengths = lengths.take(probe.records["row"].to_numpy() - 1, mode="clip")
-        probes.append(_judged(name, source, probe, file.size / (PROBE_BYTES + lengths)))
+        probes.append(probe._replace(scale=file.size / (PROBE_BYTES + lengths)))
         if (budget := budget - len(data)) < 0:
             break
-    return [probe._replace(scale=probe.scale / len(probes)) for probe in probes]
+    return _judged(name, source, [p._replace(scale=p.scale / len(probes)) for p in probes])
 
 
 def _line_start(stream: IO[bytes], position: int, limit: int) -> int:
@@ -127,7 +127,7 @@ def _opening(name: str, source: SourceReading, file: File, size: int) -> Probe:
         probe = probe._replace(records=probe.records[: readable[-1] if len(readable) else -1])
         if len(probe.records) < _FEWEST_RECORDS and size < _WIDEST_BYTES:
             return _opening(name, source, file, 4 * size)
-    return _judged(name, source, probe, file.size / max(len(data), 1))
+    return probe._replace(scale=file.size / max(len(data), 1))
 
 
 def _read_bytes(
@@ -139,10 +139,10 @@ def _read_bytes(
     return _probe(reader, cut_short=True)
 
 
-def _judged(name: str, source: SourceReading, probe: Probe, scale: float | np.ndarray) -> Probe:
-    """Part of a file always looks damaged, so that counts only if none of it is readable."""
+def _judged(name: str, source: SourceReading, probes: list[Probe]) -> list[Probe]:
+    """Part of a file always looks damaged, so that counts only if no part of it is readable."""
     damaged: Json = {}
-    if len(probe.records) and not probe.records["fault"].null_count:
-        for member, problem in probe.notes["damaged"].items():
+    if len(probes[0].records) and not any(p.records["fault"].null_count for p in probes):
+        for member, problem in probes[0].notes["damaged"].items():
             stop_or_note(name, member, problem, damaged if source.skip_damaged else None)
-    return probe._replace(notes=probe.notes | {"damaged": damaged}, scale=scale)
+    return [probe._replace(notes=probe.notes | {"damaged": damaged}) for probe in probes]

@@ -73,8 +73,8 @@ class Reader:
                     break
         except MemoryError:
             raise QuartzError(
-                f"There is not enough memory to read {name}. It is damaged, or else its batches "
-                "or row groups are too large: save it again with smaller ones."
+                f"There is not enough memory to read {name}. Use fewer --workers. If it is Parquet "
+                "or Arrow, it may be damaged, or need saving again in smaller batches."
             ) from None
         except DAMAGE as error:
             if is_the_systems(error):

@@ -30,9 +30,9 @@ def trace(
     """
     refuse_too_long(text)  # now, and not after an index has been built
     trail = Trail(run, model)
+    listed = {} if documents is None else {"documents": documents}
     with shown(progress):
         trail.ensure_index(workers, any_size=build_index)
-    listed = {} if documents is None else {"documents": documents}
-    if count:
-        return trail.count(text, phase=phase, step=step, **listed)
-    return trail.trace(text, phase=phase, step=step, spans=spans, **listed)
+        if count:
+            return trail.count(text, phase=phase, step=step, **listed)
+        return trail.trace(text, phase=phase, step=step, spans=spans, **listed)

@@ -70,7 +70,7 @@ def _options(
 def main() -> None:
     # Threads that spin while they wait halve training's speed as soon as another program runs.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    # Imports make many objects and little garbage. Searching them takes a fifth of a short command.
+    # Imports make many objects and little garbage, and searching them slows a short command.
     garbage.set_threshold(100_000)
     try:
         app(prog_name="quartz")

@@ -10,12 +10,13 @@ import pyarrow.parquet as pq
 import pytest
 from evaluation_support import exam_rows, lively, tiny_shape, write_model
 from rich.console import Console
-from support import edit, quartz, write_jsonl
+from support import edit, quartz, sample_texts, write_jsonl
 
 from smokyquartz import QuartzError, chat, evaluate, generate
 from smokyquartz.cli.score_summary import score_summary
 from smokyquartz.evaluation import answering
 from smokyquartz.evaluation.devices import take_seat
+from smokyquartz.evaluation.examination import Examination
 from smokyquartz.evaluation.models import open_model
 from smokyquartz.evaluation.prompts import _continuations
 from smokyquartz.evaluation.tables import score_tables
@@ -322,3 +323,23 @@ def test_multifieldqa_and_narrativeqa_run_on_the_real_data(shared_data, score, t
     assert list(found.columns) == ["SQA"]
     stories = score("narrativeqa", data=tmp_path, limit=2, context=256)
     assert (list(stories.columns), stories.count) == (["64K-128K"], 2)
+
+
+def test_a_tokenizer_with_words_that_the_model_lacks_is_refused(score, tmp_path):
+    folder = write_model(tmp_path / "unlike", lively(tiny_shape(vocabulary=260)))
+    with pytest.raises(QuartzError, match="belong together"):
+        score("mmlu", folder)
+    with pytest.raises(QuartzError, match="belong together"):
+        generate(folder, sample_texts("en")[0][:200])
+
+
+def test_a_model_that_is_replaced_before_its_turn_is_not_scored(score, tmp_path, monkeypatch):
+    folder, run = write_model(tmp_path / "changing"), Examination.run
+
+    def replace_and_run(*arguments):
+        write_model(folder)
+        return run(*arguments)
+
+    monkeypatch.setattr(Examination, "run", replace_and_run)
+    with pytest.raises(QuartzError, match=r"model\.safetensors changed"):
+        score("mmlu", folder)

@@ -14,6 +14,7 @@ from smokyquartz.evaluation.batch import ITEMS, ITEMS_FILE, Batch
 from smokyquartz.evaluation.model_files import ModelFiles
 from smokyquartz.recipe.evaluate import Scoring
 from smokyquartz.store.files import Json
+from smokyquartz.store.memo import refuse_changed
 
 if TYPE_CHECKING:
     from smokyquartz.evaluation.models import Model
@@ -59,7 +60,9 @@ def loaded_model(files: ModelFiles, scoring: Scoring, seats: Path | None) -> "Mo
     device = best_device()
     if seats and device.type == "cuda":
         torch.cuda.set_device(take_seat(seats))
-    return Model(files.folder, files.weights, scoring, device)
+    model = Model(files.folder, files.weights, scoring, device)
+    refuse_changed(files.readings)  # of several models, the last is loaded long after it was found
+    return model
 
 
 def take_seat(seats: Path) -> int:

@@ -23,6 +23,7 @@ class Dialect:
         config = model_config(folder)
         self.is_llama = _is_llama(config)
         self.tokenizer = tokenizer = Tokenizer(find_tokenizer(str(folder), Path.cwd()))
+        _refuse_another_tokenizer(tokenizer, config.get("vocab_size"))
         own = _stated_context(config)
         self.context: int = scoring.context or own or _USUAL_CONTEXT
         if own and self.context > own and not self.is_llama:
@@ -49,6 +50,16 @@ class Dialect:
         """A prompt as the model sees it, markers and all."""
         parts = (self._bytes(token) or self.tokenizer.spelling(token).encode() for token in tokens)
         return b"".join(parts).decode("utf-8", "replace")
+
+
+def _refuse_another_tokenizer(tokenizer: Tokenizer, vocabulary: object) -> None:
+    """Some have a marker for padding that their model lacks, and no text ever gives that."""
+    lacking = range(max(vocabulary, 0), tokenizer.size) if isinstance(vocabulary, int) else ()
+    if any(map(tokenizer.token_bytes, lacking)):
+        raise QuartzError(
+            f"This model has {vocabulary:,} tokens, and its tokenizer {tokenizer.size:,}. "
+            "Give a folder whose files belong together."
+        )
 
 
 def _stated_context(config: Json) -> int | None:

@@ -2,7 +2,8 @@
 
 import shutil
 import tempfile
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from smokyquartz.locate import MODEL_CONFIG_FILE, InRun, find_model, in_run, mod
 from smokyquartz.recipe.evaluate import Protocol
 from smokyquartz.store.entries import Entry
 from smokyquartz.store.files import digest_file, digest_json, read_json
-from smokyquartz.store.memo import Memo
+from smokyquartz.store.memo import Memo, Reading
 from smokyquartz.store.run import Run, is_run
 from smokyquartz.tokenizer.engine import CONFIG_FILE, TOKENIZER_FILE
 from smokyquartz.training.course import open_course
@@ -26,6 +27,7 @@ class ModelFiles:
     folder: Path  # with the configuration and the tokenizer
     weights: Path  # often the same
     digest: str
+    readings: Mapping[Path, Reading] = field(default_factory=dict, hash=False)  # behind the digest
 
 
 def files_of(model: Entry) -> ModelFiles:
@@ -35,9 +37,10 @@ def files_of(model: Entry) -> ModelFiles:
 
 def find_model_files(name: str, protocol: Protocol, memo: Memo, scratch: Path) -> ModelFiles:
     folder, weights = find_folders(name, protocol, scratch)
-    digests = {path.name: memo.digest(path) for path in weights.glob("model*.safetensors")}
+    with memo.watching() as readings:
+        digests = {path.name: memo.digest(path) for path in weights.glob("model*.safetensors")}
     digests |= {path.name: digest_file(path) for path in folder.iterdir() if path.suffix in _READ}
-    return ModelFiles(folder.absolute(), weights.absolute(), digest_json(digests))
+    return ModelFiles(folder.absolute(), weights.absolute(), digest_json(digests), readings)
 
 
 def find_folders(name: str, protocol: Protocol, scratch: Path) -> tuple[Path, Path]:

@@ -1,4 +1,4 @@
-"""Bring rows from many tasks to many others, in a number of pieces that grows like the rows.
+"""Bring rows from many tasks to many others, in few enough pieces that they stay large.
 
 If each of n senders left a piece for each of n readers, there would be n * n pieces. So past
 `MOST_PIECES` of both, a sender leaves one piece for a whole span of readers, and a relay joins the

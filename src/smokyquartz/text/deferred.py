@@ -3,8 +3,10 @@
 Importing Numba takes longer than all the work of a build that has nothing to do.
 """
 
+import hashlib
 from collections.abc import Callable
 from functools import cache, cached_property, update_wrapper
+from pathlib import Path
 from typing import Any
 
 from smokyquartz import progress
@@ -53,13 +55,23 @@ def jit(function: Callable[..., object], **options: object) -> Any:
 
     _announce_compiling()
     try:
-        return numba.njit(function, error_model="numpy", **options)
+        declared = numba.njit(function, error_model="numpy", **options)
     except RuntimeError:  # neither the package's folder nor the user's cache can be written
         _say_once(
             "There is no folder to keep compiled code in, so each command compiles it again. "
             "Set NUMBA_CACHE_DIR to a folder of yours to save that time."
         )
         return numba.njit(function, error_model="numpy", **options | {"cache": False})
+    if stored := getattr(getattr(declared, "_cache", None), "_cache_file", None):
+        # Numba looks only at the kernel's own file, so after an update it would run old steps.
+        stored._source_stamp = stored._source_stamp, _digest_of_kernels()
+    return declared
+
+
+@cache
+def _digest_of_kernels() -> bytes:
+    sources = map(Path.read_bytes, sorted(Path(__file__).parent.parent.rglob("*.py")))
+    return hashlib.sha256(b"".join(text for text in sources if b"text.kernel" in text)).digest()
 
 
 @cache

@@ -92,6 +92,8 @@ def write_project(folder: Path) -> None:
     for recipe in (RECIPE.replace("steps = 6", "steps = 1"), RECIPE):
         (folder / "recipe.toml").write_text(recipe)
         smokyquartz.build(folder / "recipe.toml", folder / "run", retrain=True)
+    with tempfile.TemporaryDirectory() as scores:  # which the run's report keeps too
+        smokyquartz.evaluate(f"{folder}/run@base", folder / "questions.jsonl", out=scores)
     smokyquartz.gc(folder / "run", yes=True)
     memo = folder / "run/store/memo.json"
     memo.write_text(memo.read_text().replace(str(folder), "/project"))

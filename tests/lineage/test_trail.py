@@ -1,4 +1,5 @@
 """Planted sentences, through a run with repeats, a change of mix and a chat phase."""
+
 import json
 import shutil
 import subprocess

@@ -192,3 +192,14 @@ def test_an_open_trail_still_answers_after_gc(run):
     assert smokyquartz.gc(run, model=earlier.key, forget=True, yes=True).unused
     assert trail.batch("chat", 6).metrics["step"] == 6
     assert trail.trace("社区活动室").spans
+
+
+def test_a_table_that_rotted_at_the_same_size_and_time_is_named(run):
+    for file in run.glob("store/dedup-part/*/corpus/*"):
+        status = file.stat()
+        file.write_bytes(bytes(status.st_size))
+        os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+    with pytest.raises(QuartzError, match=r"part\.parquet is damaged"):
+        smokyquartz.why(run, "en.jsonl:1")
+    with pytest.raises(QuartzError, match=r"part\.parquet is damaged"):
+        smokyquartz.batch(run, step=1)

@@ -16,6 +16,7 @@ from smokyquartz.dedup.urls import normalise
 from smokyquartz.errors import QuartzError
 from smokyquartz.store.entries import Entry
 from smokyquartz.store.files import Json
+from smokyquartz.store.tables import naming_damage
 
 AUDIT_FILE = "audit/clean.parquet"
 
@@ -34,7 +35,7 @@ def split_id(record: str) -> tuple[str, str, int]:
 
 def read_row(file: Path, record: str) -> Json | None:
     """Only the row group that holds it is read whole."""
-    with pq.ParquetFile(file) as parquet:
+    with naming_damage(file), pq.ParquetFile(file) as parquet:
         for group in range(parquet.num_row_groups):
             row = pc.index(parquet.read_row_group(group, ["id"])["id"], record).as_py()
             if row >= 0:
@@ -115,6 +116,6 @@ def _by_url(shards: list[Entry], name: str) -> Iterator[Found]:
 def _ids(
     shard: Entry, file: str, column: str, wanted: Callable[[pa.ChunkedArray], pa.Array]
 ) -> Iterator[str]:
-    with pq.ParquetFile(shard.folder / file) as parquet:
+    with naming_damage(path := shard.folder / file), pq.ParquetFile(path) as parquet:
         rows = parquet.read([*{"id", column}])
     return (record.as_py() for record in rows["id"].filter(wanted(rows[column])))

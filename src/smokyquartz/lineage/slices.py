@@ -17,6 +17,7 @@ from smokyquartz.lineage.placing import Placing
 from smokyquartz.lineage.results import Slice
 from smokyquartz.schema import TRAIN
 from smokyquartz.store.files import Json
+from smokyquartz.store.tables import naming_damage
 from smokyquartz.text.kernel import Bytes
 from smokyquartz.tokens.shards import Piece
 
@@ -69,7 +70,7 @@ def _texts(cuts: Sequence[Cut], raw: bool) -> list[str]:
 
 def _training_rows(shard: CorpusShard, numbers: list[int]) -> Iterator[tuple[int, Json]]:
     """Only row groups that hold one are read."""
-    with pq.ParquetFile(shard.path) as file:
+    with naming_damage(shard.path), pq.ParquetFile(shard.path) as file:
         rows = np.flatnonzero(pc.equal(file.read(["split"])["split"], TRAIN))[numbers]
         sizes = [file.metadata.row_group(n).num_rows for n in range(file.num_row_groups)]
         columns, places = ["id", "source", "language", "text"], iter(numbers)

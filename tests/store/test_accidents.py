@@ -195,6 +195,7 @@ def test_an_open_trail_still_answers_after_gc(run):
 
 
 def test_a_table_that_rotted_at_the_same_size_and_time_is_named(run):
+    Run(run).entry("dedup")  # which sets right the times that the archive rounded
     for file in run.glob("store/dedup-part/*/corpus/*"):
         status = file.stat()
         file.write_bytes(bytes(status.st_size))

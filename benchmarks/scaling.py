@@ -26,7 +26,8 @@ from smokyquartz.tokens.shards import Packed
 from smokyquartz.training.checkpoints import Checkpoints
 from smokyquartz.training.course import open_course
 from smokyquartz.training.optimizer import new_optimizer
-from smokyquartz.training.parallel.layout import Layout, memory_per_device
+from smokyquartz.training.parallel.layout import Layout
+from smokyquartz.training.parallel.memory import memory_per_device
 from smokyquartz.training.parallel.sharding import meta_stage, place
 from smokyquartz.training.parallel.team import Team
 from smokyquartz.training.state import fill_first_weights, snapshot

@@ -19,7 +19,8 @@ import torch
 from measure import print_table
 from trainers import SMALL_STEPS, Ours, Transformers, in_parts, small_job
 
-from smokyquartz.training.parallel.layout import Layout, fit
+from smokyquartz.training.parallel.layout import Layout
+from smokyquartz.training.parallel.memory import fit
 
 CPU = torch.device("cpu")
 TIMED_STEPS = 5

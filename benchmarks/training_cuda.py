@@ -22,7 +22,8 @@ from trainers import Ours, Transformers, in_parts, small_job
 
 from smokyquartz.model.shape import Shape
 from smokyquartz.tokens.shards import Packed
-from smokyquartz.training.parallel.layout import Layout, fit, step_flops
+from smokyquartz.training.parallel.layout import Layout, step_flops
+from smokyquartz.training.parallel.memory import fit
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 SMALL = Shape(1000, 2, 256, 4, 2, 64, 704, False, context=4096, rope_base=1e4)

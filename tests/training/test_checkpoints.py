@@ -13,7 +13,7 @@ from smokyquartz.model import folder
 from smokyquartz.store.run import Run
 from smokyquartz.training import checkpoints, loop
 from smokyquartz.training.course import open_course
-from smokyquartz.training.history import checkpoints_of
+from smokyquartz.training.saved import checkpoints_of
 
 LAST_KEY = "mix = { en = 4.5, code = 0.5, zh = 5 }\n"
 

@@ -17,7 +17,8 @@ from smokyquartz.recipe.training import ModelSettings
 from smokyquartz.tokens.shards import Packed
 from smokyquartz.training import loop, step
 from smokyquartz.training.optimizer import new_optimizer
-from smokyquartz.training.parallel.layout import Layout, memory_per_device
+from smokyquartz.training.parallel.layout import Layout
+from smokyquartz.training.parallel.memory import memory_per_device
 from smokyquartz.training.parallel.sharding import meta_stage, place
 from smokyquartz.training.parallel.team import Team
 from smokyquartz.training.speed import compile_parts

@@ -35,7 +35,7 @@ class Builder:
         stage, store = STAGES[name](recipe, self.run, done), self.run.store
         self.run.memo.save()
         write = partial(stage.run, Workshop(store, self.workers))
-        return self.keep(store.find(stage.spec) or store.make(stage.spec, write))
+        return self.keep(store.find_or_make(stage.spec, write))
 
     def corpus(self, recipe: Recipe) -> dict[str, Entry]:
         done = {"clean": self.stage("clean", recipe, {})}

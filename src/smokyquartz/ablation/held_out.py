@@ -36,7 +36,7 @@ def held_out_text(run: Run, base: Mapping[str, Entry], given: Mapping[str, Sourc
     for name, source in given.items():
         inputs |= plan_source(name, source, Path.cwd(), run.memo).inputs
     spec = Spec("ablation-held-out", VERSION, {"sets": list(given)}, inputs)
-    return run.store.find(spec) or run.store.make(spec, partial(_write, base, given))
+    return run.store.find_or_make(spec, partial(_write, base, given))
 
 
 def measured_sets(held_out: Entry) -> dict[str, list[str]]:

@@ -25,7 +25,7 @@ class Yardstick:
     def bits_per_byte(self, model: ModelFiles, store: Store) -> dict[str, float]:
         inputs = {"the model": model.digest, "the held-out text": self.held_out.digest(MEASURED)}
         spec = Spec("ablation-scores", VERSION, inputs=inputs)
-        return (store.find(spec) or store.make(spec, partial(self._measure, model))).facts
+        return store.find_or_make(spec, partial(self._measure, model)).facts
 
     def _measure(self, files: ModelFiles, _: Path) -> Output:
         from smokyquartz.evaluation.models import open_model  # torch takes seconds to import

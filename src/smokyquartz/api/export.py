@@ -24,8 +24,8 @@ from smokyquartz.store.files import read_json, write_json
 from smokyquartz.store.run import Run
 from smokyquartz.store.stage import Workshop
 from smokyquartz.training.course import open_course
-from smokyquartz.training.history import checkpoints_of
 from smokyquartz.training.metrics import METRICS_FILE
+from smokyquartz.training.saved import checkpoints_of
 from smokyquartz.workers import Workers
 
 _FORMATS = ("jsonl", "megatron", "model")

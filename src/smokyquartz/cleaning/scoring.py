@@ -86,7 +86,7 @@ def scorer_spec(recipe: Recipe, quality: Quality, memo: Memo) -> Spec:
 
 
 def stored_scorer(recipe: Recipe, spec: Spec, store: Store) -> Entry:
-    return store.find(spec) or store.make(spec, partial(_write, recipe))
+    return store.find_or_make(spec, partial(_write, recipe))
 
 
 def _write(recipe: Recipe, folder: Path) -> Output:

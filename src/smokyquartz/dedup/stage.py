@@ -114,7 +114,7 @@ class _Steps:
                 step(desk, folder)
             return Output({})
 
-        return workshop.store.find(spec) or workshop.store.make(spec, write)
+        return workshop.store.find_or_make(spec, write)
 
     def _part_job(
         self, shard: Entry, segments: Sequence[Segment], removals: Entry | None, splits: Entry

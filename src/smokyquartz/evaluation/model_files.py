@@ -17,7 +17,7 @@ from smokyquartz.store.run import Run, is_run
 from smokyquartz.tokenizer.engine import CONFIG_FILE, TOKENIZER_FILE
 from smokyquartz.training.course import open_course
 from smokyquartz.training.description import describe_model
-from smokyquartz.training.history import checkpoints_of, model_folder
+from smokyquartz.training.saved import checkpoints_of, model_folder
 
 _READ = (".json", ".jinja")
 

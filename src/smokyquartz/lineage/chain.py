@@ -24,7 +24,7 @@ from smokyquartz.lineage.origin import Origin, phase_keys
 from smokyquartz.store.run import Run
 from smokyquartz.tokens.encode import encode_stage
 from smokyquartz.tokens.shards import batch_digest, read_pieces
-from smokyquartz.training.history import checkpoints_name, model_name
+from smokyquartz.training.saved import checkpoints_name, model_name
 from smokyquartz.workers import Workers, report_share
 
 _TASK_TOKENS = 2**27  # a few seconds' work

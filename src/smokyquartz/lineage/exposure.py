@@ -19,8 +19,8 @@ from smokyquartz.tokenizer.engine import Tokenizer, tokenizer_file
 from smokyquartz.tokens.encode import SIZES_FILE
 from smokyquartz.tokens.shards import CONVERSATIONS, TOKENS_FILE, TokenShard, token_shards
 from smokyquartz.training.course import open_course
-from smokyquartz.training.history import checkpoints_of, finished_models
 from smokyquartz.training.metrics import METRICS_FILE
+from smokyquartz.training.saved import checkpoints_of, finished_models
 
 
 class Moment(NamedTuple):

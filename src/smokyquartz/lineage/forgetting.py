@@ -7,7 +7,7 @@ from smokyquartz.errors import QuartzError
 from smokyquartz.lineage.origin import Model, find_model, models_of, phase_keys
 from smokyquartz.store.files import Json
 from smokyquartz.store.run import Run
-from smokyquartz.training.history import checkpoints_name, model_name
+from smokyquartz.training.saved import checkpoints_name, model_name
 
 _AFTER_TRAINING = ("evaluate", "report")  # the stages that are made from the weights
 

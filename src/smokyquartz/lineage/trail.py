@@ -50,7 +50,7 @@ class Trail:
         progress.say("Running index")
         with run.beside_builds() as store, Workers(workers, store.scratch) as pool:
             write = partial(stage.run, Workshop(store, pool))
-            self._index = store.find(stage.spec) or store.make(stage.spec, write)
+            self._index = store.find_or_make(stage.spec, write)
 
     def trace(
         self,

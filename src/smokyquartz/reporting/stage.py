@@ -83,8 +83,7 @@ def _report_spec(outputs: Outputs) -> Spec:
 
 
 def _page(outputs: Outputs) -> Entry:
-    spec = _report_spec(outputs)
-    return outputs.store.find(spec) or outputs.store.make(spec, partial(_write, outputs))
+    return outputs.store.find_or_make(_report_spec(outputs), partial(_write, outputs))
 
 
 def _write(outputs: Outputs, folder: Path) -> Output:
@@ -103,5 +102,4 @@ def _cards(outputs: Outputs) -> Entry:
             write_cards(outputs, plan.name, plan.steps, weights, folder / "models" / plan.name)
         return Output({})
 
-    spec = Spec("report-cards", VERSION, {}, _inputs(outputs))
-    return outputs.store.find(spec) or outputs.store.make(spec, write)
+    return outputs.store.find_or_make(Spec("report-cards", VERSION, {}, _inputs(outputs)), write)

@@ -12,8 +12,8 @@ from smokyquartz.reporting.curves import Metrics, load_metrics, thinned
 from smokyquartz.reporting.outputs import Outputs
 from smokyquartz.store.files import Json
 from smokyquartz.tokens.phases import PhasePlan
-from smokyquartz.training.history import model_folder
 from smokyquartz.training.metrics import METRICS_FILE
+from smokyquartz.training.saved import model_folder
 
 _POINTS = 300  # of a curve over all phases
 _LEAST_POINTS = 20  # of one phase

@@ -134,6 +134,9 @@ class Store:
             return None
         return Entry(folder, manifest.spec, manifest.files, manifest.facts, parts)
 
+    def find_or_make(self, spec: Spec, write: Callable[[Path], Output]) -> Entry:
+        return self.find(spec) or self.make(spec, write)
+
     def make(self, spec: Spec, write: Callable[[Path], Output]) -> Entry:
         """Let `write` fill an empty folder, then put that in place as the entry for `spec`."""
         unfinished = self.scratch / uuid.uuid4().hex

@@ -23,14 +23,14 @@ from smokyquartz.store.files import Json, describe, link
 from smokyquartz.store.spec import Spec
 from smokyquartz.tokens.phases import PhasePlan
 from smokyquartz.training.course import Course
-from smokyquartz.training.history import (
+from smokyquartz.training.metrics import METRICS_FILE, write_metrics
+from smokyquartz.training.parallel.team import Team
+from smokyquartz.training.saved import (
     WHOLE_CHECKPOINTS,
     checkpoints_name,
     checkpoints_of,
     steps_between_kept,
 )
-from smokyquartz.training.metrics import METRICS_FILE, write_metrics
-from smokyquartz.training.parallel.team import Team
 from smokyquartz.training.state import is_optimizer_file, snapshot
 
 _VERSION = 1

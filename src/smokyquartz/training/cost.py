@@ -9,8 +9,9 @@ from smokyquartz.errors import QuartzError
 from smokyquartz.model.shape import Shape
 from smokyquartz.recipe.training import Monitoring
 from smokyquartz.tokens.phases import PhasePlan
-from smokyquartz.training.history import WHOLE_CHECKPOINTS, steps_between_kept
-from smokyquartz.training.parallel.layout import Layout, fit, memory_per_device, step_flops
+from smokyquartz.training.parallel.layout import Layout, step_flops
+from smokyquartz.training.parallel.memory import fit, memory_per_device
+from smokyquartz.training.saved import WHOLE_CHECKPOINTS, steps_between_kept
 from smokyquartz.workers.local import core_count
 
 _GPU_TFLOPS, _GPU_GB = 989, 80  # an H100 in dense bf16

@@ -17,7 +17,6 @@ from smokyquartz.tokens.phases import PhasePlan
 from smokyquartz.training.cost import host_memory
 from smokyquartz.training.course import Course
 from smokyquartz.training.dashboards import dashboards
-from smokyquartz.training.history import checkpoints_of
 from smokyquartz.training.loop import train
 from smokyquartz.training.metrics import (
     METRICS_FILE,
@@ -28,9 +27,11 @@ from smokyquartz.training.metrics import (
 )
 from smokyquartz.training.order import Order
 from smokyquartz.training.parallel.crew import run_crew
-from smokyquartz.training.parallel.layout import Layout, fit, memory_per_device
+from smokyquartz.training.parallel.layout import Layout
+from smokyquartz.training.parallel.memory import fit, memory_per_device
 from smokyquartz.training.parallel.team import Team
 from smokyquartz.training.parallel.torchrun import lead, torchrun_job
+from smokyquartz.training.saved import checkpoints_of
 from smokyquartz.training.stop import noting_stop
 
 _SURELY_TOO_MUCH = 1.2  # times the memory that there is

@@ -10,8 +10,8 @@ from smokyquartz.store.spec import Spec
 from smokyquartz.store.stage import Stage, Workshop
 from smokyquartz.tokenizer.stage import weights_digest
 from smokyquartz.training.course import Course
-from smokyquartz.training.history import finished_models, model_folder, model_name
 from smokyquartz.training.parallel.layout import Layout
+from smokyquartz.training.saved import finished_models, model_folder, model_name
 
 _FOLDER_VERSION = 1
 

@@ -19,9 +19,9 @@ from smokyquartz.recipe import load_recipe
 from smokyquartz.store.run import Run
 from smokyquartz.training import loop
 from smokyquartz.training.course import open_course
-from smokyquartz.training.history import checkpoints_of
 from smokyquartz.training.parallel import crew
 from smokyquartz.training.parallel.layout import Layout
+from smokyquartz.training.saved import checkpoints_of
 
 BUILD = ["build", "recipe.toml", "--out", "run", "--until", "train"]
 

@@ -14,13 +14,8 @@ from smokyquartz.model.shape import shape_of
 from smokyquartz.recipe.training import ModelSettings
 from smokyquartz.tokens.shards import Packed
 from smokyquartz.training.optimizer import new_optimizer
-from smokyquartz.training.parallel.layout import (
-    Layout,
-    fit,
-    memory_per_device,
-    stage_layers,
-    step_flops,
-)
+from smokyquartz.training.parallel.layout import Layout, stage_layers, step_flops
+from smokyquartz.training.parallel.memory import fit, memory_per_device
 from smokyquartz.training.parallel.sharding import meta_stage
 from smokyquartz.training.step import train_step
 

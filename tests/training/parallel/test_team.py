@@ -15,7 +15,7 @@ from support import RECIPE, metrics, sample_texts, write_jsonl, write_project
 from smokyquartz import build
 from smokyquartz.store.run import Run
 from smokyquartz.training.course import open_course
-from smokyquartz.training.history import checkpoints_of
+from smokyquartz.training.saved import checkpoints_of
 
 BASE = RECIPE[: RECIPE.index("[[phases]]")].replace("layers = 2", "layers = 4")
 PHASE = '[[phases]]\nname = "base"\nlearning_rate = 0.01\n'

@@ -10,7 +10,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from contextvars import ContextVar
@@ -97,15 +97,26 @@ class Executor:
         `sizes` are in bytes. The first error cancels the rest. A task whose machine is lost is run
         again, so it must write its files atomically.
         """
-        is_small = len(tasks) < 2 or sum(sizes) < self._least_bytes or self.count == 1
-        in_caller = not tasks or (is_small and not self._address)
-        calls = [partial(function, task) for task in tasks]
-        with progress.track(label, sum(sizes)) as bar:
-            return (_run_in_process if in_caller else self._call_on_workers)(calls, sizes, bar)
+        is_small = len(tasks) < 2 and not self._address
+        if not tasks or is_small or not self.is_parallel(sum(sizes)):
+            with progress.track(label, sum(sizes)) as bar:
+                return _run_in_process([partial(function, task) for task in tasks], sizes, bar)
+        order = sorted(range(len(tasks)), key=lambda i: -sizes[i])
+        calls = ((partial(function, tasks[i]), sizes[i]) for i in order)
+        results = dict(zip(order, self.call_on_workers(calls, sum(sizes), label), strict=True))
+        return [results[i] for i in range(len(tasks))]
 
-    def _call_on_workers(
-        self, calls: Sequence[Callable[[], Result]], sizes: Sequence[int], bar: progress.Progress
+    def is_parallel(self, total_bytes: int) -> bool:
+        """Tell whether this much work goes to the workers, and is not done by the caller."""
+        return bool(self._address) or (total_bytes >= self._least_bytes and self.count > 1)
+
+    def call_on_workers(
+        self, calls: Iterable[tuple[Callable[[], Result], int]], total_bytes: int, label: str
     ) -> list[Result]:
+        """Run each call, given with its size, and return the results in order.
+
+        The next call is drawn only when the workers have room, so it may be produced on demand.
+        """
         backend = self._backend = self._backend or (
             _RayBackend(self._address, self._limit, self._scratch)
             if self._address
@@ -113,16 +124,19 @@ class Executor:
         )
         # A running task writes its progress to a file, which needs no channel to the driver.
         progress_folder = Path(tempfile.mkdtemp(dir=self._scratch))
-        largest_first = iter(sorted(range(len(calls)), key=lambda i: -sizes[i]))
+        waiting, sizes = enumerate(calls), list[int]()
         running: dict[Future[Any], int] = {}
         results: dict[int, Result] = {}
         finished, last_update = 0, time.monotonic()
         try:
-            with backend.explaining_errors(bar.label):
-                while len(results) < len(calls):
-                    for i in islice(largest_first, backend.max_in_flight - len(running)):
-                        call = partial(_run_with_progress_file, calls[i], progress_folder / str(i))
-                        running[backend.submit(call)] = i
+            with backend.explaining_errors(label), progress.track(label, total_bytes) as bar:
+                while True:
+                    for i, (call, size) in islice(waiting, backend.max_in_flight - len(running)):
+                        sizes.append(size)
+                        tracked = partial(_run_with_progress_file, call, progress_folder / str(i))
+                        running[backend.submit(tracked)] = i
+                    if not running:
+                        break
                     for future in wait(running, _TICK_SECONDS, FIRST_COMPLETED).done:
                         i = running.pop(future)
                         results[i], finished = future.result(), finished + sizes[i]
@@ -136,7 +150,7 @@ class Executor:
         except BaseException:
             self.close()  # no task may keep writing once the run's lock is dropped
             raise
-        return [results[i] for i in range(len(calls))]
+        return [results[i] for i in range(len(sizes))]
 
 
 def core_count() -> int:

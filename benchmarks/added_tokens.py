@@ -3,6 +3,10 @@
 python benchmarks/added_tokens.py DATA OUT tokens      # token counts on held-out text
 python benchmarks/added_tokens.py DATA OUT ARM         # trains one of ARMS, on one thread
 python benchmarks/added_tokens.py DATA OUT losses      # bits per byte of the arms that are trained
+
+Every twentieth raw document is held out. The arm `plain` trains all weights at the default learning
+rate, and `added` only the embeddings. Times include loading and saving. The losses are of the first
+450 bytes of 16 held-out documents in each language.
 """
 
 import json

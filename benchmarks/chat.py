@@ -1,6 +1,9 @@
 """Compare chat encoding with `apply_chat_template` on real conversations, and measure packing.
 
 python benchmarks/chat.py CONVERSATIONS RUN
+
+transformers runs batched, with `PreTrainedTokenizerFast`, the class that our exports name. For
+SmolLM2 as it is published, `AutoTokenizer` leaves out the split of digits, and gives other ids.
 """
 
 import sys

@@ -3,6 +3,16 @@
 python benchmarks/cleaning_quality.py DATA PEERS_PYTHON [good|pages|labelled|presets|books ...]
 
 `pages` needs no peer if PEERS_PYTHON is `-`.
+
+datatrove chains its Gopher repetition, Gopher quality, C4 and FineWeb filters. For Chinese it has
+FineWeb-2's Mandarin thresholds, a short stop list of ours, and no C4 word or sentence counts.
+Intervals are 95% bootstrap. The Chinese labels are lenient: of 26 good texts that we remove, 15
+were model-labelled blind as spam, 9 as of little value and 2 as ordinary.
+
+`pages` renders each page as WET files and warc2text would (`scripts/page_text.py`; the tools
+themselves are not run), and cleans it with a model fitted without its site, in four folds. A
+removed page scores 0. Settings were chosen on folds 0 and 1, and never on `daniel`. `corpus` is
+nearly the same pages as `news`, in a rendering that was not fitted on.
 """
 
 import json

@@ -3,6 +3,9 @@
 python benchmarks/dedup_lines.py FILE... [--sample 200]
 
 Each FILE is a source of web text.
+
+The stage runs with and without the edits, and each time is the least of five. Counting includes
+cutting, the second held-out check and writing the audit.
 """
 
 import argparse

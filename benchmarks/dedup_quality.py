@@ -1,6 +1,9 @@
 """How many made copies of real documents go, and how many half-shared pairs wrongly lose a member.
 
 python benchmarks/dedup_quality.py DATA
+
+It takes every document of 100 units or more. A copy has 1% of its units replaced at random places.
+A half-shared pair is two texts of equal length with the same first half.
 """
 
 import random

@@ -1,6 +1,11 @@
 """Signatures beside Daft, and the whole stage beside datatrove, per CPU-second on the same text.
 
 python benchmarks/dedup_speed.py DATA PEERS_PYTHON
+
+Imports and compilation are left out. Daft normalises and takes 112 MinHash values with its faster
+hash, and spaces are put into its Chinese outside the timing. Signatures are the best of three runs
+on both sides. datatrove runs its four MinHash stages on plain JSON Lines, once. Our stage runs from
+cleaned Parquet to the written corpus, 40 times, half before datatrove and half after.
 """
 
 import json

@@ -1,6 +1,10 @@
 """Time the encode stage against fastokens and `tokenizers`, and read its export with Megatron.
 
 python benchmarks/encoding.py DATA PEERS_PYTHON
+
+The stage is timed from Parquet to stored files with their digests, and the others from strings in
+memory. Loading the tokenizer is left out. The stage and fastokens alternate, each with an empty
+cache, and the best of seven counts.
 """
 
 import json

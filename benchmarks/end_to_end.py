@@ -1,6 +1,8 @@
 """Raw corpus to model with `quartz build`, against a token-unigram model on the same held-out text.
 
 python benchmarks/end_to_end.py DATA RUN
+
+The baseline is a unigram model of each group's own training tokens.
 """
 
 import json

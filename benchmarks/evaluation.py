@@ -1,6 +1,10 @@
 """Evaluation beside lm_eval's Hugging Face backend: the same answers, and how much sooner.
 
 python benchmarks/evaluation.py DATA MODEL speed|parity|probe [--batch-size N]
+
+`speed` scores two whole subjects of MMLU, whose prompts share as much as those of all MMLU do, and
+both times include loading the model. `probe` finds lm_eval's fastest batch size. `parity` takes the
+first items of subjects with short prompts; a written answer agrees if all its text does.
 """
 
 import argparse

@@ -6,6 +6,13 @@ It needs LightGBM. The shipped model is fitted on `news` and `wcxb`, so those ar
 site: each page is extracted by a model fitted without its site. `daniel` and `markup` are never
 fitted on, and are extracted by the shipped model, `daniel` without the sites that were fitted on.
 F1 is of 4-grams of units, and is the mean over pages.
+
+trafilatura has its defaults. "Then cleaned" counts a page that a rule removes as 0, and is without
+the `spam` rule. Most references leave out the headline, which we always keep, and the sets disagree
+on whether a forum's names, dates and comments are main text.
+
+A code block is intact if it keeps its lines and indentation, and a cell if it is one of a pipe
+table. Only those in the reference count. Formulas must match llm-webkit's output, spaces aside.
 """
 
 import json

@@ -1,6 +1,8 @@
 """Train twin models, one with CMMLU's test items in its corpus, and give both the loss test.
 
 Usage: python benchmarks/leakage_twins.py DATA BENCHMARKS FOLDER [--seed N]
+
+The planted twin gets the first 15 test items of each subject, with their options.
 """
 
 import argparse

@@ -1,6 +1,9 @@
 """Compare a published Llama with transformers, and continue its pre-training on Chinese.
 
 python benchmarks/published_model.py DATA RUN
+
+The loss is transformers', in fp32, on the first 256 tokens of 16 held-out articles. The interval is
+Student's, paired by article.
 """
 
 import sys

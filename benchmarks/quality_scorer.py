@@ -1,6 +1,11 @@
 """Compare the quality scorer with fastText, both trained on the same curated and web texts.
 
 python benchmarks/quality_scorer.py DATA PEERS_PYTHON
+
+Curated text is Wikipedia and Q&A, and in Chinese also Baike and news. Both train on the same 70%,
+unedited. fastText has word bigrams, with its defaults and with 25 epochs at a learning rate of 1
+and 16 dimensions. Its time includes jieba for Chinese, and no preparation for English. Neither is
+trained on DATA/labelled. Intervals are 95% bootstrap.
 """
 
 import json

@@ -4,6 +4,10 @@ The character table comes from OpenCC's dictionaries, so zhconv, which has Media
 independent check. Both are in requirements-scripts.txt.
 
 Usage: python benchmarks/script_folding.py DATA
+
+The texts are 500 Simplified news articles and 500 Traditional DRCD passages. A conversion counts as
+found by the overlap scan or by a trace if a quotation of 30 characters is, which a trace must match
+whole. `s2twp`, `tw2sp`, `zh-tw` and `zh-cn` also replace regional words.
 """
 
 import argparse

@@ -1,6 +1,10 @@
 """Compare tokenizer training with SentencePiece: CPU time, and held-out bytes per token.
 
 python benchmarks/tokenizer.py DATA PEERS_PYTHON
+
+Both learn from the same text, with every tenth document held out. SentencePiece runs BPE on one
+thread, with digits split, whitespace kept, byte fallback and no line dropped. Ours is timed from
+Arrow strings to the written file, with its kernels compiled.
 """
 
 import json

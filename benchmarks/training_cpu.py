@@ -5,6 +5,10 @@ QUARTZ_FP32=1 python benchmarks/training_cpu.py RUN    as on a CPU without bf16
 
 Each trainer has a process of its own, and they take turns, so a change in the machine's speed
 falls on all alike. The first steps of each are left out, and transformers' compiling with them.
+
+transformers "at its best" has compiled layers and loss, fused AdamW, our allocator settings and,
+with bf16, autocast. It attends across the documents of a row. In the race, its AdamW has the best
+of ten settings that were tried on our model.
 """
 
 import argparse

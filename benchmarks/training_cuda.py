@@ -4,6 +4,11 @@ python benchmarks/training_cuda.py 125M|1.3B [--packed RUN]
 
 It is the last part of `make gpu-check`. Rows are whole documents, or else RUN's packed documents.
 The larger model needs 80 GB.
+
+A timed step has its forward and backward passes, clipping and fused AdamW, and a figure is the
+median of three. transformers is compiled layer by layer and with its loss, and has torchao's
+conversion for FP8. Neither flash-attn nor Liger is used. MFU is a share of the bf16 peak, also in
+FP8.
 """
 
 import argparse

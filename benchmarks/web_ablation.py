@@ -3,6 +3,10 @@
 python benchmarks/web_ablation.py DATA PEERS_PYTHON FOLDER
 
 It resumes from what FOLDER holds.
+
+Each model trains on half Chinese and half English, with no text repeated. The variant `datatrove`
+is the output of its four filters, with our deduplication. No rule was tuned on the held-out text,
+whose English news is the reference text of Zyte's article benchmark.
 """
 
 import json

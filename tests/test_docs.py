@@ -16,7 +16,7 @@ from smokyquartz.data.cleaning.patterns import builtin_table
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))]
-PAGES += [ROOT / "README.zh.md"]
+PAGES += [ROOT / "README.zh.md", ROOT / "CHANGELOG.md"]
 FENCE = re.compile(r"(?ms)^```(\w*)\n(.*?)^```$")
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
@@ -251,6 +251,14 @@ def test_files_of_the_repository_exist(page):
         r"(?<![\w/])(?:benchmarks|recipes|scripts|tests)/[\w/-]+\.\w+", text_of(page)
     )
     assert [file for file in named if not (ROOT / file).exists()] == []
+
+
+def test_pages_that_the_code_names_exist():
+    globs = ["src/**/*.py", "benchmarks/*.py", "scripts/*.py", "recipes/*", "Makefile"]
+    code = "\n".join(text_of(file) for glob in globs for file in ROOT.glob(glob))
+    named = set(re.findall(r"\bdocs/[\w-]+\.md", code))
+    assert named
+    assert [page for page in named if not (ROOT / page).exists()] == []
 
 
 def test_the_readme_lists_every_page():

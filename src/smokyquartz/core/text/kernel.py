@@ -61,11 +61,12 @@ def inline(function: Function) -> Function:
 
 
 def inline_loop(function: Function) -> Function:
-    """Declare an inlined helper that has a loop. It cannot allocate arrays.
+    """Declare an inlined helper that has a loop. It cannot allocate, or be called from Python.
 
     With `inline`, Numba would still refcount the arrays of such a helper.
     """
-    return cast(Function, _LazyKernel(partial(_jit, forceinline=True, _nrt=False), function))
+    declare = partial(_jit, forceinline=True, _nrt=False, no_cpython_wrapper=True)
+    return cast(Function, _LazyKernel(declare, function))
 
 
 def intrinsic(function: Callable[..., object]) -> Any:
@@ -122,17 +123,23 @@ def _jit(function: Callable[..., object], **options: object) -> Any:
     import numba
 
     _announce_compiling()
+    options |= {"error_model": "numpy", "no_cfunc_wrapper": True}  # a wrapper is compiled too
     try:
-        declared = numba.njit(function, error_model="numpy", **options)
+        declared = numba.njit(function, **options)
     except RuntimeError:  # neither the package's folder nor the user's cache can be written
         _log_once(
             "There is no folder to keep compiled code in, so each command compiles it again. "
             "Set NUMBA_CACHE_DIR to a folder of yours to save that time."
         )
-        return numba.njit(function, error_model="numpy", **options | {"cache": False})
+        return numba.njit(function, **options | {"cache": False})
     if cache_file := getattr(getattr(declared, "_cache", None), "_cache_file", None):
         # Numba checks only the kernel's own file, and would miss a change to an inlined helper.
         cache_file._source_stamp = cache_file._source_stamp, _kernel_sources_digest()
+    if resolve := getattr(declared, "get_call_template", None):
+        # Numba would compile a helper again for each integer constant that a kernel passes it.
+        declared.get_call_template = lambda types, keywords: resolve(
+            [*map(numba.types.unliteral, types)], keywords
+        )
     return declared
 
 

@@ -4,7 +4,6 @@ import textwrap
 import tomllib
 from xml.etree import ElementTree
 
-import eldc
 import numpy as np
 import pytest
 from support import rows, sample_texts, write_jsonl
@@ -12,6 +11,7 @@ from support import rows, sample_texts, write_jsonl
 import smokyquartz
 from smokyquartz import QuartzError
 from smokyquartz.core.store.run import Run
+from smokyquartz.data.cleaning.language_model import language_codes
 from smokyquartz.data.cleaning.patterns import builtin_table
 from smokyquartz.reporting.meanings import EDIT_MEANINGS, LANGUAGE_NAMES, SIGNAL_MEANINGS
 from smokyquartz.reporting.offending_passages import offending_passages
@@ -56,7 +56,7 @@ def removed_by_cleaning(run):
 def test_every_signal_edit_and_language_has_a_meaning():
     assert {*builtin_table("rules")["signals"]} == SIGNAL_MEANINGS.keys()
     assert {*builtin_table("rules")["edits"]} <= EDIT_MEANINGS.keys()
-    assert {*eldc.LANGUAGES} < LANGUAGE_NAMES.keys()
+    assert {*language_codes()} < LANGUAGE_NAMES.keys()
 
 
 def test_each_threshold_names_the_text_that_it_applies_to(evidence, folder):

@@ -1,4 +1,4 @@
-"""Language identification, by script and stop words where those decide it and otherwise by ELDC.
+"""Language identification, by script and stop words where those decide it and else by n-grams.
 
 Also detects unpunctuated classical Chinese verse, which would otherwise be taken for a list of
 keywords.
@@ -6,10 +6,10 @@ keywords.
 
 import re
 
-import eldc
 import numpy as np
 
 from smokyquartz.core.text.kernel import StringBuffer
+from smokyquartz.data.cleaning.language_model import guess_languages
 
 DEFAULT_LANGUAGES = ["zh", "en"]
 UNKNOWN_LANGUAGE = "und"
@@ -25,11 +25,6 @@ _MIN_VERSE_SHARE = 0.75  # of a text; the rest may be titles, poets' names and s
 _VARIETY_WINDOW, _MIN_VARIETY = 100, 0.7  # characters, and the share of them that differ
 
 
-def known_languages() -> list[str]:
-    """Return the codes of all languages that can be detected."""
-    return list(eldc.LANGUAGES)
-
-
 def detect_languages(texts: StringBuffer, signals: dict[str, np.ndarray]) -> np.ndarray:
     """Return each text's ISO 639-1 code, or `und` where there is too little evidence."""
     han, kana = signals["han"], signals["kana"]
@@ -43,16 +38,16 @@ def detect_languages(texts: StringBuffer, signals: dict[str, np.ndarray]) -> np.
     least_kana = np.where(signals["rare_han"] < _JAPANESE_RARE_HAN, 0.15, 0.03)
     languages[kana > (2 * signals["stop_words"]).clip(least_kana, 0.3)] = "ja"
     # Code, tables and a few words look like any language, so an unreliable guess is accepted only
-    # for a long text that is mostly letters.
+    # for a long text that is mostly letters, or for a sentence in another script.
     wordy = (signals["letters"] > 0.8) & (signals["english_words"] < 0.06)
     undecided, units = languages == UNKNOWN_LANGUAGE, signals["units"]
     languages[undecided & english] = "en"
     accept_unreliable = wordy & (units >= 60)
-    eldc.init()
-    for row in np.flatnonzero(undecided & ((units >= 10) | ~latin)).tolist():
-        guess = eldc.detect_details(_middle_sample(texts, row))
-        if guess.reliable or accept_unreliable[row]:
-            languages[row] = guess.language
+    accept_unreliable |= wordy & (signals["foreign_letters"] > 0.8) & (signals["characters"] >= 40)
+    if len(rows := np.flatnonzero(undecided & ((units >= 10) | ~latin))):
+        guesses = guess_languages([_middle_sample(texts, row) for row in rows.tolist()])
+        accepted = guesses.reliable | guesses.known & accept_unreliable[rows]
+        languages[rows[accepted]] = guesses.codes[accepted].tolist()
     return languages
 
 
@@ -74,4 +69,4 @@ def _middle_sample(texts: StringBuffer, row: int) -> str:
     """Take a sample from the middle of a text, since the start of a page is often its menu."""
     text = texts.data[texts.offsets[row] : texts.offsets[row + 1]].data
     start = max(len(text) - _SAMPLE_BYTES, 0) // 2
-    return str(text[start : start + _SAMPLE_BYTES], "utf-8", "ignore").replace("\0", " ")
+    return str(text[start : start + _SAMPLE_BYTES], "utf-8", "ignore")

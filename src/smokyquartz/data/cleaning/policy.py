@@ -16,7 +16,7 @@ from smokyquartz.core.serialization import Serializer
 from smokyquartz.core.store.facts import Json
 from smokyquartz.data.cleaning.edit_buffer import lists_by_row
 from smokyquartz.data.cleaning.edits import edit_names
-from smokyquartz.data.cleaning.language import known_languages
+from smokyquartz.data.cleaning.language_model import language_codes
 from smokyquartz.data.cleaning.patterns import builtin_table
 
 MOSTLY_CHINESE = 0.5  # a rule's `chinese_limit` applies from this share of Han units
@@ -105,7 +105,7 @@ def check_cleaning_settings(name: str, source: Source) -> None:
     for key, items, known in [
         ("rules", [*source.rules], builtin_table("rules")["rules"]),
         ("edits", [*source.edits], edit_names()),
-        ("languages", source.languages or [], known_languages()),
+        ("languages", source.languages or [], language_codes()),
     ]:
         for item in items:
             if item not in known:

@@ -59,7 +59,7 @@ from smokyquartz.data.readers.shards import (
     skipped_input_name,
 )
 
-VERSION = 3
+VERSION = 4
 
 _SHARD_SKIPPED = "reading"  # keeps a shard's list out of the public folder, which has the whole
 _BATCH_BYTES = 8 * 2**20

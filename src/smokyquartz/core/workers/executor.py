@@ -60,12 +60,12 @@ class Executor:
         count: int | None,
         scratch: Path,
         cluster: str | None = None,
-        least_bytes: int = _MIN_PARALLEL_BYTES,  # below it, the caller does the work
+        least_bytes: int | None = None,  # below it, the caller does the work
     ) -> None:
         if count is not None and count < 1:
             raise QuartzError(f"--workers is {count}. Give 1 or more, or leave it out.")
         self._scratch, self._limit, self._address = scratch, count, cluster
-        self._least_bytes = least_bytes
+        self._least_bytes = _MIN_PARALLEL_BYTES if least_bytes is None else least_bytes
         self._backend: _ProcessBackend | _RayBackend | None = None
 
     @cached_property
@@ -204,19 +204,13 @@ class _ProcessBackend:
 
 
 def _init_worker(parent: int) -> None:
-    relax_garbage_collector()
-    _exit_with_parent(parent)
-
-
-def _exit_with_parent(parent: int) -> None:
-    """Exit when the parent does, since a build killed with SIGKILL cannot end its workers."""
-
-    def watch() -> None:
+    def exit_with_parent() -> None:  # A build killed with SIGKILL cannot end its workers.
         while os.getppid() == parent:
             time.sleep(0.2)
         os._exit(1)
 
-    threading.Thread(target=watch, daemon=True).start()
+    relax_garbage_collector()
+    threading.Thread(target=exit_with_parent, daemon=True).start()
 
 
 class _RayBackend:

@@ -1,11 +1,7 @@
-"""Copies at URLs: in fsspec's memory, and on a real S3 server where SeaweedFS is installed."""
+"""Copies at URLs, in fsspec's memory. `tests/cluster` has a real S3 server."""
 
 import json
-import os
-import shutil
-import subprocess
 import sys
-from pathlib import Path
 
 import fsspec
 import pytest
@@ -91,13 +87,8 @@ def test_the_command_takes_urls(run, tmp_path):
     assert rows(tmp_path / "back/corpus") == rows(run / "corpus")
 
 
-def test_sources_and_copies_on_a_real_s3_server(run, only_loopback, tmp_path):
-    pytest.importorskip("s3fs")
-    if not shutil.which("weed"):
-        pytest.skip("SeaweedFS is not installed")
-    script = [sys.executable, Path(__file__).with_name("s3_round_trip.py"), run, tmp_path]
-    others = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
-    subprocess.run([*only_loopback, *script], env=others, check=True, timeout=300)
-    texts = [[row["text"] for row in rows(path / "corpus")] for path in (run, tmp_path / "read")]
-    assert sorted(texts[0]) == sorted(texts[1])
-    assert smokyquartz.verify(tmp_path / "back").ok
+def test_without_s3fs_the_extra_is_named(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "s3fs", None)
+    monkeypatch.delitem(sys.modules["fsspec.registry"]._registry, "s3", raising=False)
+    with pytest.raises(QuartzError, match=r"smokyquartz\[s3\]"):
+        smokyquartz.copy(run, "s3://lab/first")

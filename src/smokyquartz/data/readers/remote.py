@@ -273,7 +273,9 @@ def request(url: str, call: Callable[[], Result], verb: str = "read") -> Result:
     except QuartzError:
         raise
     except ImportError as error:
-        raise MissingInputError(f"Cannot {verb} {redact_url(url)}: {error}.") from None
+        # s3fs alone could bring a release of fsspec that `datasets` refuses.
+        fix = "it needs `pip install 'smokyquartz[s3]'`" if "s3fs" in str(error) else error
+        raise MissingInputError(f"Cannot {verb} {redact_url(url)}: {fix}.") from None
     except Exception as error:
         # Its own message would quote the URL.
         cause = error.__cause__ or error
@@ -302,7 +304,10 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _status(error: BaseException) -> int | None:
-    return getattr(error, "status", getattr(getattr(error, "response", None), "status_code", None))
+    response = getattr(error, "response", None)
+    if isinstance(response, dict):  # botocore's
+        return response.get("ResponseMetadata", {}).get("HTTPStatusCode") or None
+    return getattr(error, "status", getattr(response, "status_code", None))
 
 
 def file_system(url: str) -> tuple[Any, str]:

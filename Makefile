@@ -6,13 +6,17 @@ PYTHON ?= python3
 # The tests start the command many times, and each start would compile its source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint gpu-check gpu-bundle
+.PHONY: demo test test-cluster lint gpu-check gpu-bundle
 
 demo: .venv/installed
 	$(BIN)/quartz demo
 
 test: .venv/installed
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+# Real Ray, torchrun, Slurm and S3 on several hosts. See docs/cluster.md for what it needs.
+test-cluster: .venv/installed
+	$(BIN)/pytest tests/cluster
 
 lint: .venv/installed
 	$(BIN)/ruff check

@@ -6,9 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from smokyquartz.core.text.kernel import kernel
+from smokyquartz.core.text.kernel import inline_loop, kernel
 
 Floats = NDArray[np.float32]
+_Splits = tuple[int, float, int, float, int, float]
+
+_SHALLOW_LEAVES = 16  # those of a tree of depth 4
+_BLOCK_ROWS = 128
 
 
 class Forest(NamedTuple):
@@ -20,7 +24,8 @@ class Forest(NamedTuple):
 
     def logits(self, features: Floats) -> Floats:
         """Sum the trees' leaves for each row of features."""
-        return _sum_leaves(features, *self)
+        shallow = self.leaves.shape[1] == _SHALLOW_LEAVES
+        return (_sum_shallow_leaves if shallow else _sum_leaves)(features, *self)
 
     def to_arrays(self, name: str) -> dict[str, Any]:
         """Return the arrays to save, with `name` before each key."""
@@ -55,3 +60,48 @@ def _sum_leaves(
             for i in range(len(run)):
                 logits[start + i] += leaves[tree, nodes[i] - np.uint64(inner)]
     return logits
+
+
+@kernel
+def _sum_shallow_leaves(
+    features: Floats, columns: NDArray[np.uint8], thresholds: Floats, leaves: Floats
+) -> Floats:
+    """Test all 15 nodes of each tree of depth 4, which with SIMD beats following a path."""
+    logits = np.empty(len(features), np.float32)
+    block = np.zeros((features.shape[1], _BLOCK_ROWS), np.float32)  # [feature, row]
+    for start in range(0, len(features), _BLOCK_ROWS):
+        rows, sums = min(_BLOCK_ROWS, len(features) - start), np.zeros(_BLOCK_ROWS, np.float32)
+        for i in range(rows):
+            for column in range(len(block)):
+                block[column, i] = features[start + i, column]
+        for tree in range(len(columns)):
+            # The tree is read into registers first, or the loop over rows is not vectorized.
+            splits, v = (columns[tree], thresholds[tree]), leaves[tree]
+            top = _splits_from(splits, 0)
+            a, a_leaves = _splits_from(splits, 3), (v[0], v[1], v[2], v[3])
+            b, b_leaves = _splits_from(splits, 4), (v[4], v[5], v[6], v[7])
+            c, c_leaves = _splits_from(splits, 5), (v[8], v[9], v[10], v[11])
+            d, d_leaves = _splits_from(splits, 6), (v[12], v[13], v[14], v[15])
+            for i in range(_BLOCK_ROWS):
+                left = _choose(block, i, a, a_leaves), _choose(block, i, b, b_leaves)
+                right = _choose(block, i, c, c_leaves), _choose(block, i, d, d_leaves)
+                sums[i] += _choose(block, i, top, (left[0], left[1], right[0], right[1]))
+        for i in range(rows):
+            logits[start + i] = sums[i]
+    return logits
+
+
+@inline_loop
+def _splits_from(tree: tuple[NDArray[np.uint8], Floats], node: int) -> _Splits:
+    """Return the column and threshold of a node, and those of its two children."""
+    (columns, limits), left, right = tree, 2 * node + 1, 2 * node + 2
+    return columns[node], limits[node], columns[left], limits[left], columns[right], limits[right]
+
+
+@inline_loop
+def _choose(block: Floats, row: int, splits: _Splits, values: tuple[float, ...]) -> float:
+    """Choose among the values of a node's four grandchildren."""
+    column, limit, left_column, left_limit, right_column, right_limit = splits
+    left = values[1] if block[left_column, row] > left_limit else values[0]
+    right = values[3] if block[right_column, row] > right_limit else values[2]
+    return right if block[column, row] > limit else left

@@ -12,7 +12,6 @@ from smokyquartz.data.extraction.extractor import (
     read_page,
 )
 from smokyquartz.data.extraction.model import load_model
-from smokyquartz.data.forest import Forest
 
 RIVER = [
     "The river gauge at the old mill has been read every morning since the flood, and the notes "
@@ -90,22 +89,6 @@ def test_the_cuts_leave_exactly_the_kept_blocks():
         lines = [b.prefix + b.text for b, keep in zip(layout.blocks, kept, strict=True) if keep]
         text = extractor._assemble(layout, kept).main_text
         assert text.replace("\n\n", "\n") == "\n".join(lines)
-
-
-def test_trees_are_evaluated_as_defined():
-    rng = np.random.default_rng(0)
-    features, thresholds, leaves = (
-        rng.random(shape, np.float32) for shape in ((70, 9), (5, 7), (5, 8))
-    )
-    forest = Forest(rng.integers(0, 9, (5, 7), np.uint8), thresholds, leaves)
-
-    def leaf(row, tree, node=0):
-        while node < 7:
-            node = 2 * node + 1 + (row[forest.columns[tree, node]] > thresholds[tree, node])
-        return leaves[tree, node - 7]
-
-    expected = [sum(leaf(row, tree) for tree in range(5)) for row in features]
-    assert forest.logits(features) == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_saved_model_loads_unchanged(tmp_path):

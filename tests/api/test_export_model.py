@@ -47,6 +47,15 @@ def test_a_checkpoint_and_its_folder_give_the_same_gguf(built_run, tmp_path, ste
         assert digest_file(converted.folder / name) == digest_file(tmp_path / "direct" / name)
 
 
+def test_a_phase_and_a_step_can_follow_the_run(built_run, tmp_path):
+    phase = export(f"{built_run}@base", tmp_path / "phase", format="GGUF", progress=False)
+    assert (phase.phase, phase.step, {*phase.files} > {*CARDS}) == ("base", 30, True)
+    step = export(f"{built_run}@base:10", tmp_path / "step", progress=False)
+    assert (step.phase, step.step, "model.safetensors" in step.files) == ("base", 10, True)
+    with pytest.raises(QuartzError, match="not the checkpoint of --phase"):
+        export(f"{built_run}@base", tmp_path / "both", phase="long")
+
+
 def test_a_model_exports_in_bf16_with_no_path_in_its_tokenizer(built_run, tmp_path, monkeypatch):
     def with_paths(config, folder):
         paths = {"name_or_path": "/home/me/tokenizer", "vocab_file": "/home/me/vocab.json"}
@@ -66,7 +75,7 @@ def test_a_model_exports_in_bf16_with_no_path_in_its_tokenizer(built_run, tmp_pa
     ("options", "message"),
     [
         ({"dtype": "q8_0"}, "gguf takes f16, q8_0"),
-        ({"format": "gguf", "dtype": "q4_k"}, "no --dtype q4_k"),
+        ({"format": "gguf", "dtype": "q4_k"}, "no --dtype q4_k.*llama-quantize"),
         ({"format": "jsonl", "dtype": "bf16"}, "--dtype is for a model"),
         ({"format": "megatron", "push": "lab/tokens"}, "--push is for a model"),
         ({"format": "gguf", "public": True}, "with --push"),

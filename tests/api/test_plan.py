@@ -3,9 +3,11 @@ from pathlib import Path
 
 import pytest
 from chat_support import write_talk
+from rich.console import Console
 from support import edit, quartz, write_project
 
 from smokyquartz import QuartzError, build, load_recipe, parse_recipe, plan
+from smokyquartz.cli.views.build import plan_view
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 
@@ -20,6 +22,19 @@ def test_a_finished_run_has_nothing_to_do_and_exact_figures(project):
         trained = sum(phase["tokens"][name] for phase in facts["phases"].values())
         assert use.trained_tokens == pytest.approx(trained, abs=256)
         assert use.epochs == pytest.approx(use.trained_tokens / use.tokens, rel=1e-3)
+
+
+def test_no_table_of_a_plan_wraps_at_80_columns(project):
+    edit(project / "recipe.toml", 'name = "long"', 'name = "long"\ntrainable = "lora+embeddings"')
+    console = Console(width=80, record=True)
+    console.print(plan_view(plan(project / "recipe.toml")))
+    (line,) = (line for line in console.export_text().splitlines() if "lora+embeddings" in line)
+    assert line.split()[:3] == ["long", "lora+embeddings", "--micro-batch"]
+
+
+def test_a_run_in_place_of_a_recipe_is_named(project):
+    with pytest.raises(QuartzError, match="is a folder"):
+        plan(project / "run")
 
 
 def test_a_plan_says_why_and_changes_nothing(project):

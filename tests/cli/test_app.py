@@ -10,7 +10,7 @@ import typer
 from support import edit, quartz, write_jsonl
 from typer.testing import CliRunner
 
-from smokyquartz import QuartzError
+from smokyquartz import QuartzError, trace
 from smokyquartz.cli.app import app
 from smokyquartz.model.sampling import SamplingOptions
 from smokyquartz.training.parallel.dims import ParallelDims, ParallelOptions
@@ -42,6 +42,12 @@ def test_help_imports_nothing_heavy_and_clean_no_torch(project):
     cleaning = imported("clean", "raw", "--out", "cleaned")
     assert "numba" in cleaning
     assert "torch" not in cleaning
+
+
+@pytest.mark.parametrize("suffix", ["@base", "/models/base"])
+def test_a_model_in_place_of_its_run_points_to_the_run(built_run, suffix):
+    with pytest.raises(QuartzError, match=f"Did you mean {built_run}\\?"):
+        trace(f"{built_run}{suffix}", "quartz")
 
 
 def test_a_mistake_gives_one_message_and_no_traceback(project):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Final, NamedTuple
 
@@ -23,7 +23,7 @@ from smokyquartz.api.export_model import (
 )
 from smokyquartz.core.corpus import CorpusShard, corpus_shards, filter_split, source_file_name
 from smokyquartz.core.errors import QuartzError, suggestion, writing_to
-from smokyquartz.core.locate import find_model
+from smokyquartz.core.locate import find_model, parse_run_phase
 from smokyquartz.core.progress import show_progress, track
 from smokyquartz.core.recipe.training import TrainingConfig
 from smokyquartz.core.schema import CORPUS, TRAIN, VALIDATION
@@ -87,13 +87,19 @@ def export(
     """Fill the new folder `out` with a run's corpus (`jsonl`), tokens (`megatron`) or model.
 
     A model is a Hugging Face folder (`model`) or a `gguf` file, with its weights in `dtype`. It is
-    that of a kept checkpoint: by default the last one of the last phase that has any. For `gguf`,
-    `run` can also be a model's folder or Hub name. `push` names a Hub repository to upload it to,
-    which is private unless `public`. `tokenizer` encodes for `megatron` in place of the run's own.
+    that of a kept checkpoint: by default the last one of the last phase that has any. `run` can
+    name one as `RUN@PHASE` or `RUN@PHASE:STEP`, and for `gguf` can also be a model's folder or Hub
+    name. `push` names a Hub repository to upload it to, which is private unless `public`.
+    `tokenizer` encodes for `megatron` in place of the run's own.
 
     Without `format`, a model's options mean `model`, `tokenizer` means `megatron`, and none of them
     `jsonl`.
     """
+    if named := parse_run_phase(fspath(run)):
+        if phase not in (None, named.phase) or (named.step and step not in (None, named.step)):
+            raise QuartzError(f"{run} is not the checkpoint of --phase and --step. Give one.")
+        run, phase = named.run.folder, named.phase
+        step = step if named.step is None else named.step
     model_options = {"--phase": phase, "--step": step, "--dtype": dtype, "--push": push}
     format, out = _choose_format(format, tokenizer is not None, model_options), Path(out)
     dtype = _choose_dtype(format, dtype)
@@ -131,7 +137,7 @@ def _choose_format(
     format: str | None, has_tokenizer: bool, model_options: Mapping[str, object]
 ) -> str:
     given = [option for option, value in model_options.items() if value is not None]
-    format = format or ("model" if given else "megatron" if has_tokenizer else "jsonl")
+    format = (format or ("model" if given else "megatron" if has_tokenizer else "jsonl")).lower()
     if format not in _FORMATS:
         raise QuartzError(f"There is no format '{format}'. {suggestion(format, _FORMATS)}")
     if given and format not in _DTYPES:
@@ -145,7 +151,10 @@ def _choose_dtype(format: str, dtype: str | None) -> str:
     dtypes = _DTYPES.get(format, _DTYPES["model"])
     if (dtype := (dtype or dtypes[0]).lower()) not in dtypes:
         choices = "; ".join(f"{name} takes {', '.join(each)}" for name, each in _DTYPES.items())
-        raise QuartzError(f"--format {format} has no --dtype {dtype}. Of the formats, {choices}.")
+        raise QuartzError(
+            f"--format {format} has no --dtype {dtype}. Of the formats, {choices}."
+            + " For fewer bits, export gguf in f16 and run llama-quantize." * dtype.startswith("q")
+        )
     return dtype
 
 

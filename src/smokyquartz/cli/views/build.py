@@ -69,8 +69,7 @@ def plan_view(plan: Plan) -> Iterator[RenderableType]:
     phases = [
         (
             phase.name,
-            f"{phase.optimizer}, {phase.schedule}"
-            + f", {phase.trainable}" * (phase.trainable != "all"),
+            f"{phase.optimizer}, {phase.schedule}",
             f"{phase.context:,}",
             f"{phase.batch_tokens:,}",
             f"{phase.steps:,}",
@@ -95,11 +94,18 @@ def plan_view(plan: Plan) -> Iterator[RenderableType]:
     ]
     yield Table(["source", "group"], ["tokens", "trained on", "epochs"], sources)
     yield ""
+    labels: dict[str, list[str]] = {
+        "phase": list(plan.costs),
+        "trains": [phase.trainable for phase in plan.phases],
+        "layout": [str(cost.layout) for cost in plan.costs.values()],
+    }
+    if set(labels["trains"]) == {"all"}:
+        del labels["trains"]
     costs = [
-        (name, str(cost.layout), decimal(cost.memory_bytes), _format_duration(cost.days))
-        for name, cost in plan.costs.items()
+        (*names, decimal(cost.memory_bytes), _format_duration(cost.days))
+        for cost, names in zip(plan.costs.values(), zip(*labels.values(), strict=True), strict=True)
     ]
-    yield Table(["phase", "layout"], ["memory", "time"], costs)
+    yield Table(list(labels), ["memory", "time"], costs)
     yield ""
     yield f"{format_count(plan.parameters)} parameters, with a vocabulary of {plan.vocabulary:,}."
     duration = _format_duration(plan.days)
@@ -117,7 +123,8 @@ def export_view(export: "Export") -> str:
     if not export.documents:
         origin = f" after step {export.step} of '{export.phase}'" if export.phase else ""
         upload = f"\nUploaded to {export.url}" if export.url else ""
-        return f"{export.folder}: the model{origin}{upload}"
+        files = ", ".join(export.files)
+        return f"{export.folder}: the model{origin}\nIn that folder: {files}{upload}"
     lines = [
         f"{export.folder / split}: {count:,} documents"
         + (f", {export.tokens[split]:,} tokens" if export.tokens else "")
@@ -140,12 +147,9 @@ def _training_summary(
     phases: dict[str, ModelFacts], sources: dict[str, EncodeSourceFacts]
 ) -> Iterator[RenderableType]:
     first, last = (list(phases.values())[end] for end in (0, -1))
-    scores = {
-        "loss before": (first.get("validation_before", {}), "loss"),  # of the starting model
-        "held-out loss": (last["validation"], "loss"),
-        "bits/byte": (last["validation"], "bits_per_byte"),
-    }
-    scores = {title: score for title, score in scores.items() if score[0]}
+    # Only a model with `model.start` is measured before its first step.
+    measured = [first.get("validation_before", {}), last["validation"]]
+    scores = {"held-out loss": "loss", "bits/byte": "bits_per_byte"} if any(measured) else {}
     trained = {
         name: sum(phase["tokens"].get(name, 0) for phase in phases.values()) for name in sources
     }
@@ -154,8 +158,8 @@ def _training_summary(
             *(name, format_count(source["tokens"]), format_count(trained[name])),
             f"{trained[name] / max(source['tokens'], 1):.2f}",
             *(
-                f"{by_source[name][key]:.3f}" if name in by_source else ""
-                for by_source, key in scores.values()
+                " → ".join(f"{each[name][key]:.3f}" for each in measured if name in each)
+                for key in scores.values()
             ),
         )
         for name, source in sources.items()

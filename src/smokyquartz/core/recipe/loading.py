@@ -91,6 +91,11 @@ class Recipe(TrainingConfig):
 def load_recipe(path: str | PathLike[str]) -> Recipe:
     """Read and check a recipe file."""
     path = Path(path)
+    if path.is_dir():
+        raise QuartzError(
+            f"{path} is a folder. Give a recipe, the TOML file that `quartz init` writes for your "
+            "files. A run's folder goes after --out."
+        )
     try:
         with path.open("rb") as file:
             content = file.read(_MAX_RECIPE_BYTES + 1)

@@ -76,9 +76,11 @@ class Run:
     def check_exists(self) -> None:
         """Raise a QuartzError unless the folder is a run."""
         if not is_run(self.folder):
-            raise QuartzError(
-                f"{self.display_path} is not a run. Give the --out folder of a build."
-            )
+            # Other commands take RUN@PHASE or RUN/models/PHASE, so users try those here too.
+            meant = [Path(str(self.display_path).rpartition("@")[0]), *self.display_path.parents]
+            run = next((path for path in meant if path.name and is_run(path)), None)
+            hint = f"Did you mean {run}?" if run else "Give the --out folder of a build."
+            raise QuartzError(f"{self.display_path} is not a run. {hint}")
 
     @overload
     def artifact(self, stage: Literal["clean"]) -> CleanArtifact: ...

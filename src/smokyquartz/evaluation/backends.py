@@ -25,7 +25,7 @@ from smokyquartz.model.kv_cache import (
 )
 from smokyquartz.model.llama import Llama
 from smokyquartz.model.matmul import linear
-from smokyquartz.model.weights import check_finite
+from smokyquartz.model.weights import check_finite, load_with_transformers
 
 _MAX_CHUNK_TOKENS, _MIN_CHUNK_COLUMNS = (
     4096,
@@ -282,14 +282,7 @@ def _load_transformers_model(folder: Path, dtype: torch.dtype) -> Any:
             "pip install 'smokyquartz[transformers]'"
         ) from None
     try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            folder,
-            dtype=dtype,
-            use_safetensors=True,
-            trust_remote_code=False,
-            attn_implementation=None,  # its config could name code to fetch from the Hub and run
-            output_loading_info=True,
-        )
+        model, missing = load_with_transformers(AutoModelForCausalLM, folder, dtype)
     except Exception as error:  # each architecture fails in its own way
         if out_of_memory_location(error):
             raise
@@ -297,10 +290,7 @@ def _load_transformers_model(folder: Path, dtype: torch.dtype) -> Any:
             f"transformers cannot load {folder} as a language model: {str(error)[:300]}\n"
             "It needs safetensors weights and a built-in architecture: no code of its own is run."
         ) from error
-    model, loading_info = loaded
-    if missing := sorted(
-        loading_info["missing_keys"]
-    ):  # transformers would initialize them randomly
+    if missing:
         raise QuartzError(
             f"The weights in {folder} lack {missing[0]}. Give a whole language model."
         )

@@ -13,6 +13,7 @@ from smokyquartz.core.locate import MODEL_CONFIG_FILE, resolve_path_or_hub, weig
 from smokyquartz.core.store.files import digest_file, digest_json
 from smokyquartz.data.labelling.labels import UNREADABLE, Answer
 from smokyquartz.model.device import best_device, explain_out_of_memory, generation_dtype
+from smokyquartz.model.weights import load_with_transformers
 
 _TOKENIZER_FILES = ["tokenizer.json", "vocab.txt", "vocab.json", "merges.txt", "*.model"]
 _FILES = ["model*.safetensors*", "*config.json", "*tokens*.json", *_TOKENIZER_FILES]
@@ -103,20 +104,12 @@ def _load(name: str, folder: Path, dtype: torch.dtype) -> tuple[Any, Any]:
         ) from None
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        loaded: Any = AutoModelForSequenceClassification.from_pretrained(
-            folder,
-            dtype=dtype,
-            use_safetensors=True,
-            trust_remote_code=False,
-            attn_implementation=None,  # its config could name code to fetch from the Hub and run
-            output_loading_info=True,
-        )
+        model, missing = load_with_transformers(AutoModelForSequenceClassification, folder, dtype)
     except Exception as error:  # each architecture fails in its own way
         raise QuartzError(
             f"transformers cannot load {name} as a sequence classifier: {str(error)[:300]}"
         ) from error
-    model, loading_info = loaded
-    if missing := sorted(loading_info["missing_keys"]):  # transformers would make them random
+    if missing:
         raise QuartzError(
             f"{name} is not a trained classifier: it has no {missing[0]}. To have a chat model "
             "score texts, serve it and give --endpoint."

@@ -135,6 +135,24 @@ def load_llama(
     return model
 
 
+def load_with_transformers(
+    auto_class: Any, folder: Path, dtype: torch.dtype
+) -> tuple[Any, list[str]]:
+    """Load a model with one of transformers' auto classes, running none of the model's own code.
+
+    Returns it with the names of the weights that the folder lacks, which are then random.
+    """
+    model, loading_info = auto_class.from_pretrained(
+        folder,
+        dtype=dtype,
+        use_safetensors=True,
+        trust_remote_code=False,
+        attn_implementation=None,  # its config could name code to fetch from the Hub and run
+        output_loading_info=True,
+    )
+    return model, sorted(loading_info["missing_keys"])
+
+
 def check_finite(weight: Tensor, name: str, folder: Path) -> None:
     """Refuse a weight that holds NaN or infinity.
 

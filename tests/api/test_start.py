@@ -6,12 +6,14 @@ import shutil
 import pytest
 from chat_support import messages
 from family_support import END_OF_TEXT, TURN_END, edit_json, write_qwen_tokenizer, write_tiny
+from rich.console import Console
 from safetensors.torch import load_file
 from support import edit, sample_texts, write_jsonl
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import smokyquartz
 from smokyquartz import QuartzError
+from smokyquartz.cli.views.build import build_view
 from smokyquartz.tokens.tokenizer.engine import Tokenizer
 
 REPLY = "<think>\nIt is brown.\n</think>\n\n烟晶是石头。"
@@ -54,6 +56,24 @@ def recipe(tmp_path):
 def build(recipe):
     smokyquartz.build(recipe, run := recipe.with_name("run"), progress=False)
     return run
+
+
+def test_the_summary_shows_the_loss_before_and_after_within_80_columns(recipe):
+    write_tiny(recipe.with_name("start"), "Qwen3-0.6B")
+    recipe.write_text(RECIPE + "[validation]\nshare = 0.3")
+    result = smokyquartz.build(recipe, recipe.with_name("run"), until="train", progress=False)
+    base = result.stages["train"].facts["phases"]["base"]
+    before, after = (base[key]["en"]["loss"] for key in ("validation_before", "validation"))
+    console = Console(width=80, record=True)
+    console.print(build_view(result))
+    assert f"{before:.3f} → {after:.3f}" in console.export_text()
+    assert "epochs   held-out loss" in console.export_text()
+
+
+def test_attribution_says_that_it_cannot_see_what_the_starting_model_learnt(recipe):
+    write_tiny(recipe.with_name("start"), "Qwen3-0.6B")
+    result = smokyquartz.attribute(build(recipe), "The cafe", " by the", progress=False)
+    assert "model.start had already learnt" in result.notes[0]
 
 
 def test_a_qwen_learns_to_reason_in_chat_and_stays_a_qwen(recipe):

@@ -46,6 +46,10 @@ ANSWER_TOKENS = 32
 _MIN_BUDGET = 1024
 # The Fisher matrix is estimated on an eighth of the budget, and within these bounds.
 _MIN_FISHER_TOKENS, _MAX_FISHER_TOKENS = 2**13, 2**17
+_STARTED = (
+    "What model.start had already learnt is not scored, and some document always ranks first. "
+    "--prove tests whether the answer came from these."
+)
 
 _explain_memory = partial(
     explain_out_of_memory,
@@ -162,7 +166,7 @@ class Attributor:
             against=hits[len(best) :],
             sources=sums.sources(),
             coverage=sums.coverage(),
-            notes=query.notes,
+            notes=query.notes + [_STARTED] * bool(self._trained.exposure.plan.training.model.start),
         )
 
     def _answer(self, model: InfluenceModel, context: str | list[Turn], max_tokens: int) -> str:

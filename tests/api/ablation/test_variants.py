@@ -81,6 +81,7 @@ def test_any_key_can_be_set():
         ({"set": {"model.layer": 2}}, "In the variant 'v', model: unknown key 'layer'"),
         ({"set": {"phases.2.steps": 2}}, "there is no phase '2'"),
         ({"set": {"phases.0": 2}}, "name a key of that phase"),
+        ({"set": {"phases": 2, "phases.0.steps": 2}}, "that it has replaced"),
         ({"set": {"seed": 2}}, "give --seeds"),
         ({"set": {"validation.share": 0.5}}, "measured on the same text"),
         ({"model": {"layers": 2}}, "must be a table with `without`"),

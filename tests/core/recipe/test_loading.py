@@ -40,6 +40,7 @@ def load(tmp_path, text, encoding="utf-8"):
         (SOURCES + "[[phases]]\nmix = {zh = 0}", "'mix' needs a weight above 0"),
         (SOURCES + "[[phases]]\nmix = {zh = 1, web = 1}", "write within = { web = 0.6 }"),
         (SOURCES + "[[phases]]\nwithin = {web = 0.7, news = 0.7}", "'zh' add up to 1.4"),
+        (SOURCES + "[[phases]]\nepochs = 1e308", "phases[0].epochs: this number is too large"),
         (SOURCES + "[model\n", "not valid TOML"),
         pytest.param("seed = " + "9" * 5000, "not valid TOML", id="digits"),
         pytest.param("a = " + "[" * 10**5, "too deeply", id="nesting"),

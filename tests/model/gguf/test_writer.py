@@ -154,6 +154,7 @@ def test_matrices_are_rounded_and_vectors_are_exact(tmp_path, dtype, error):
         ({"family": "qwen3", "rope_scaling": LLAMA3}, "Llama 3's RoPE"),
         ({"rope_scaling": YARN | {"beta_fast": 16}}, "beta_fast"),
         ({"vocabulary": 600}, "692 tokens, and its model only 600"),
+        ({"context": 2**32}, "32 bits"),
     ],
 )
 def test_a_model_that_llama_cpp_would_run_wrongly_is_refused(tmp_path, shape, message):
@@ -169,6 +170,8 @@ def test_a_model_that_llama_cpp_would_run_wrongly_is_refused(tmp_path, shape, me
         ("qwen", lambda t: t["model"].update(ignore_merges=True), "not a known one"),
         ("qwen", lambda t: t["pre_tokenizer"]["pretokenizers"].pop(0), "not a known one"),
         ("qwen", lambda t: t["model"].update(merges=[]), "no merges"),
+        ("qwen", lambda t: t["model"].pop("merges"), "missing or malformed"),
+        ("qwen", lambda t: t.update(normalizer=[1]), "missing or malformed"),
         ("mistral", lambda t: t["model"].update(byte_fallback=False), "each byte"),
         ("mistral", lambda t: t["pre_tokenizer"].update(split=True), "Metaspace"),
         ("mistral", lambda t: t["model"].update(type="WordLevel"), "WordLevel"),
@@ -177,6 +180,22 @@ def test_a_model_that_llama_cpp_would_run_wrongly_is_refused(tmp_path, shape, me
 def test_a_tokenizer_that_llama_cpp_lacks_is_refused(tmp_path, kind, change, message):
     change_json(model_folder(tmp_path, kind) / "tokenizer.json", change)
     with pytest.raises(QuartzError, match=f"other token ids.*{message}"):
+        write_gguf(tmp_path, tmp_path / "model.gguf")
+
+
+def test_an_old_tokenizer_file_with_no_model_type_is_bpe(tmp_path):
+    write_gguf(model_folder(tmp_path), tmp_path / "typed")
+    change_json(tmp_path / "tokenizer.json", lambda t: t["model"].pop("type"))
+    write_gguf(tmp_path, tmp_path / "untyped")
+    assert (tmp_path / "untyped").read_bytes() == (tmp_path / "typed").read_bytes()
+
+
+def test_a_damaged_config_is_refused_before_the_vocabulary_is_padded(tmp_path):
+    change_json(model_folder(tmp_path) / "config.json", lambda c: c.update(vocab_size=10**17))
+    with pytest.raises(QuartzError, match="Cannot load the weights"):
+        write_gguf(tmp_path, tmp_path / "model.gguf")
+    (tmp_path / "config.json").write_text("[" * 100_000)
+    with pytest.raises(QuartzError, match="nests too deeply"):
         write_gguf(tmp_path, tmp_path / "model.gguf")
 
 

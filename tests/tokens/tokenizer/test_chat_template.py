@@ -107,6 +107,11 @@ def test_a_template_that_leaves_the_sandbox_or_is_broken_is_refused(byte_level, 
         load(byte_level, template)[1].encode_prompt(turns(CONVERSATION))
 
 
+def test_a_template_that_gives_no_prompt_is_refused(byte_level):
+    with pytest.raises(QuartzError, match="empty prompt"):
+        load(byte_level, "{# nothing #}")[1].encode_prompt(turns(CONVERSATION))
+
+
 def test_replies_with_no_closing_special_token_are_refused(byte_level):
     tokenizer, ours, _ = load(byte_level, "{% for m in messages %}{{ m.content }}{% endfor %}")
     with pytest.raises(QuartzError, match="no special token"):

@@ -73,6 +73,8 @@ def test_covering_all_bytes_takes_a_token_for_each(tmp_path):
         ),
         ("tokenizer_config.json", lambda file: file.update(eos_token={})),
         ("tokenizer_config.json", lambda file: file.update(chat_template=[1])),
+        ("tokenizer_config.json", lambda file: file.update(chat_template=5)),
+        ("tokenizer_config.json", lambda file: file.update(bos_token={"content": None})),
     ],
 )
 def test_a_faulty_file_is_named(tmp_path, name, change):

@@ -36,7 +36,7 @@ class Variant(ConfigModel):
 def read_variants(file: Path) -> Json:
     try:
         return tomllib.loads(file.read_text("utf-8-sig"))
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise QuartzError(
             f"Cannot read the variants in {file} as TOML in UTF-8: {error}."
         ) from error
@@ -79,7 +79,13 @@ def apply_variant(base: Recipe, name: str, variant: Variant) -> Recipe:
         steps = re.sub(r"\[(\d+)\]", r".\1", key).split(".")
         if steps[0] in _FIXED:
             raise QuartzError(f"The variant '{name}' sets {key}. {_FIXED[steps[0]]}")
-        _assign(tables, steps, value, key)
+        try:
+            _assign(tables, steps, value, key)
+        except (AttributeError, TypeError):
+            raise QuartzError(
+                f"The variant '{name}' sets {key} inside phases or changes that it has replaced. "
+                "Give those as a list of tables, whose names are strings."
+            ) from None
     return parse_recipe(tables, base.folder, f"the variant '{name}'")
 
 

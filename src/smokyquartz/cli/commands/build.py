@@ -185,7 +185,8 @@ def export(
     run: Annotated[
         Path,
         typer.Argument(
-            metavar="RUN", help="A run's folder. For gguf, also a model's folder or Hub name."
+            metavar="RUN",
+            help="A run, RUN@PHASE or RUN@PHASE:STEP. For gguf, also a model's folder or Hub name.",
         ),
     ],
     out: Annotated[Path, option("FOLDER", "A new or empty folder.")],
@@ -262,5 +263,5 @@ def _parse_set_option(argument: str) -> tuple[str, list[object]]:
 def _parse_toml_values(values: str) -> list[object]:
     try:
         return list(tomllib.loads(f"values = [{values}]")["values"])
-    except tomllib.TOMLDecodeError:
+    except (ValueError, RecursionError):
         return []

@@ -9,6 +9,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    field_validator,
     model_validator,
 )
 
@@ -42,6 +43,13 @@ EVALUATE_FORMAT = Serializer(
 )
 
 
+def _check_size(size: float | None) -> float | None:
+    """Refuse a size beyond TOML's integers, which would overflow in planning."""
+    if size and size >= 2**63:
+        raise ValueError("this number is too large")
+    return size
+
+
 class ModelSettings(ConfigModel):
     """`[model]`: the family and size of a new model, or the trained model to start from."""
 
@@ -54,6 +62,8 @@ class ModelSettings(ConfigModel):
     intermediate: PositiveInt | None = None
     tie_embeddings: bool = False
     init: InitName | None = None
+
+    _sizes = field_validator("layers", "hidden", "intermediate")(_check_size)
 
     @property
     def head_count(self) -> int:
@@ -149,6 +159,10 @@ class PhaseConfig(PhaseOverrides):
     lora_alpha: PositiveInt | None = None
     exclude: list[str] | Annotated[str, Field(min_length=1)] | None = None  # ids, or a file of them
     changes: list[PhaseChange] = []
+
+    _sizes = field_validator("context", "batch_tokens", "steps", "tokens", "epochs", "lora_rank")(
+        _check_size
+    )
 
     @model_validator(mode="after")
     def _check_length_and_changes(self) -> Self:

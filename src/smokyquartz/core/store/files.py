@@ -150,7 +150,10 @@ def try_lock(file: IO[Any]) -> bool:
 
 def read_json(path: Path) -> Json:
     """Read a file that holds a JSON object."""
-    value: Json = json.loads(path.read_bytes())
+    try:
+        value: Json = json.loads(path.read_bytes())
+    except RecursionError:  # callers take a ValueError for a damaged file
+        raise ValueError("its JSON nests too deeply") from None
     return value
 
 

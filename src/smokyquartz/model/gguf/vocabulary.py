@@ -50,9 +50,19 @@ def add_tokenizer(
             f"{tokenizer.file} has {tokenizer.vocab_size:,} tokens, and its model only {size:,}. "
             "Give a folder whose files belong together."
         )
+    try:
+        _add_vocabulary(writer, tokenizer, size)
+    except (KeyError, TypeError) as error:  # the engines load some files that break the format
+        _refuse(f"its tokenizer.json has a missing or malformed part ({error})")
+    _add_special_ids(writer, tokenizer, stop_ids)
+    if tokenizer.chat_template:
+        writer.add_chat_template(tokenizer.chat_template)
+
+
+def _add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Tokenizer, size: int) -> None:
     definition = orjson.loads(tokenizer.file.read_text("utf-8-sig"))
     model = definition["model"]
-    if model["type"] != "BPE":
+    if model.get("type", "BPE") != "BPE":  # early releases of `tokenizers` wrote no type
         _refuse(f"it is a {model['type']} model, and not BPE")
     if model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
         _refuse("its tokens mark the parts of a word")
@@ -74,9 +84,6 @@ def add_tokenizer(
     writer.add_token_types(types)
     if TokenType.UNKNOWN in types:
         writer.add_unk_token_id(types.index(TokenType.UNKNOWN))
-    _add_special_ids(writer, tokenizer, stop_ids)
-    if tokenizer.chat_template:
-        writer.add_chat_template(tokenizer.chat_template)
 
 
 def _add_special_ids(

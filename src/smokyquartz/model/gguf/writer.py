@@ -71,12 +71,12 @@ def write_gguf(folder: Path, file: Path, dtype: str = "f16") -> None:
     architecture = _choose_architecture(config)
     tokenizer, stop_ids = _read_tokenizer(folder)
     matrix_type, file_type = _FILE_TYPES[dtype]
+    tensors = _list_tensors(folder, config, architecture, matrix_type)  # which checks the sizes
     with closing(gguf.GGUFWriter(file, gguf.MODEL_ARCH_NAMES[architecture])) as writer:
         writer.add_file_type(file_type)
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         _add_hyperparameters(writer, config)
         add_tokenizer(writer, tokenizer, config.vocabulary, stop_ids)
-        tensors = _list_tensors(folder, config, architecture, matrix_type)
         for tensor in tensors:
             shape = tensor.byte_shape
             writer.add_tensor_info(tensor.name, shape, np.dtype("u1"), prod(shape), tensor.type)
@@ -107,6 +107,8 @@ def _choose_architecture(config: ModelConfig) -> gguf.MODEL_ARCH:
         problem = "a Qwen with Llama 3's RoPE scaling"
     elif (scaling.get("beta_fast", 32), scaling.get("beta_slow", 1)) != (32, 1):
         problem = "YaRN with another beta_fast or beta_slow than 32 and 1"
+    elif max(config.max_length, scaling.get("original_max_position_embeddings", 0)) >= 2**32:
+        problem = "a context that does not fit in 32 bits"
     else:
         return architecture
     raise QuartzError(f"llama.cpp cannot load {problem}. Use `--format model` for vLLM.")

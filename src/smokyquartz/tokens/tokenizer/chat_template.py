@@ -74,7 +74,9 @@ class ChatTemplate:
         text = self._render(escaped, True, date, **options)
         if skip_reasoning and text.rstrip().endswith(THINK_START):
             text += f"\n{THINK_END}\n\n"
-        return self._encode(text)
+        if not (ids := self._encode(text)):
+            raise QuartzError("The chat template gives an empty prompt. Correct the template.")
+        return ids
 
     def render_prompt(self, turns: Iterable[Turn]) -> str:
         """Render a conversation with the generation prompt, as text for another program."""
@@ -129,7 +131,7 @@ class ChatTemplate:
             )
         except QuartzError:
             return self._tokenizer.eos_id
-        return ids[int(np.flatnonzero(mask)[-1])]
+        return ids[int(np.flatnonzero(mask)[-1])] if mask.any() else self._tokenizer.eos_id
 
     def _escape_special_tokens(self, content: str) -> str:
         return self._special_token_start.sub(rf"\g<0>{_SPLIT_SENTINEL}", require_utf8(content))

@@ -30,6 +30,7 @@ END_OF_TEXT = "<|endoftext|>"
 THINK_START, THINK_END = "<think>", "</think>"  # around a reply's reasoning
 _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _MAX_VOCAB_SIZE = 2**22
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _COMMON_EOS_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>")
 
 # GPT-2's byte-level alphabet writes each byte as a character: its Latin-1 character if that is
@@ -62,6 +63,9 @@ class Tokenizer:
             if isinstance(template, list):
                 template = {entry["name"]: entry["template"] for entry in template}.get("default")
             self.chat_template: str | None = template or None
+            for name, text in (self.special_tokens_map | {"chat_template": template or ""}).items():
+                if not isinstance(text, str) or _SURROGATE.search(text):
+                    raise ValueError(f"its {name} is not text")
             configured = _configured_tokens(self.config)
         with _explain_engine_errors(file):
             text = file.read_text("utf-8-sig")
@@ -194,7 +198,7 @@ def find_tokenizer(name: str, folder: Path) -> Path:
 
 def require_utf8(text: str) -> str:
     """Refuse text with lone surrogates, which Python makes of undecodable command-line bytes."""
-    if re.search("[\ud800-\udfff]", text):
+    if _SURROGATE.search(text):
         raise QuartzError("The text is not valid UTF-8. Set the terminal's encoding to UTF-8.")
     return text
 

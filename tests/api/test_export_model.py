@@ -14,7 +14,7 @@ from reading_support import serving
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from smokyquartz import export
+from smokyquartz import export, split_text
 from smokyquartz.core.errors import QuartzError
 from smokyquartz.core.store.files import digest_file
 from smokyquartz.tokens.tokenizer.vocabulary import write_tokenizer_config
@@ -54,6 +54,17 @@ def test_a_phase_and_a_step_can_follow_the_run(built_run, tmp_path):
     assert (step.phase, step.step, "model.safetensors" in step.files) == ("base", 10, True)
     with pytest.raises(QuartzError, match="not the checkpoint of --phase"):
         export(f"{built_run}@base", tmp_path / "both", phase="long")
+
+
+def test_a_tilde_is_the_home_folder_and_never_a_new_one(built_run, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "run").symlink_to(built_run)
+    assert export("~/run", "~/out", format="model", progress=False).folder == tmp_path / "out"
+    assert split_text("~/run@base", "quartz").ids == split_text(built_run, "quartz").ids
+    assert not (tmp_path / "~").exists()
+    with pytest.raises(QuartzError, match="does not exist"):
+        export("~nobody-has-this-name", "gguf", format="gguf")
 
 
 def test_a_model_exports_in_bf16_with_no_path_in_its_tokenizer(built_run, tmp_path, monkeypatch):

@@ -66,8 +66,8 @@ def test_the_summary_shows_the_loss_before_and_after_within_80_columns(recipe):
     before, after = (base[key]["en"]["loss"] for key in ("validation_before", "validation"))
     console = Console(width=80, record=True)
     console.print(build_view(result))
-    assert f"{before:.3f} → {after:.3f}" in console.export_text()
-    assert "epochs   held-out loss" in console.export_text()
+    assert f"{before:.3f} → {after:.3f}" in (text := console.export_text())
+    assert "epochs   held-out loss" in text
 
 
 def test_attribution_says_that_it_cannot_see_what_the_starting_model_learnt(recipe):

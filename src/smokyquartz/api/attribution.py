@@ -17,7 +17,7 @@ from smokyquartz.api.proof import prove as prove_effect
 from smokyquartz.core import progress
 from smokyquartz.core.corpus import corpus_shards
 from smokyquartz.core.errors import QuartzError
-from smokyquartz.core.locate import parse_run_phase
+from smokyquartz.core.locate import parse_run_phase, user_path
 from smokyquartz.core.progress import show_progress
 from smokyquartz.core.recipe.training import ScoringConfig
 from smokyquartz.core.store.run import Run
@@ -79,7 +79,7 @@ class Attributor:
             raise QuartzError(f"--budget is {budget:,}. Give {_MIN_BUDGET:,} tokens or more.")
         if named := parse_run_phase(fspath(run)):
             run, phase, step = named.run.folder, phase or named.phase, step or named.step
-        self._provenance, self._seed = Provenance(Run(Path(run)), model), seed % 2**63
+        self._provenance, self._seed = Provenance(Run(user_path(run)), model), seed % 2**63
         exposure = Exposure(self._provenance)
         until, self._weights = _find_checkpoint(self._provenance.run, exposure, phase, step)
         self._trained = TrainedText(exposure, until)

@@ -2,13 +2,13 @@
 
 from functools import partial
 from os import PathLike
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset
 
 from smokyquartz.core.errors import QuartzError
+from smokyquartz.core.locate import user_path
 from smokyquartz.core.store.run import Run
 from smokyquartz.tokens.shards import NO_LOSS, read_slices
 from smokyquartz.training.plan import open_train_plan
@@ -33,7 +33,7 @@ class Batches(Dataset[dict[str, torch.Tensor]]):
         rank: int = 0,
         world_size: int = 1,
     ) -> None:
-        source_run = Run(Path(run))
+        source_run = Run(user_path(run))
         train_plan = open_train_plan(source_run)
         self._schedule = train_plan.schedule
         self.phase = self._schedule.plan(phase or train_plan.training.phases[0].name)

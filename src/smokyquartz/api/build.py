@@ -17,6 +17,7 @@ from smokyquartz.api.runner import (
     run_stages,
 )
 from smokyquartz.core.errors import MissingInputError, QuartzError
+from smokyquartz.core.locate import user_path
 from smokyquartz.core.progress import show_progress
 from smokyquartz.core.recipe import Recipe, load_recipe
 from smokyquartz.core.recipe.training import BYTES_PER_TOKEN, MAX_EPOCHS, TOKENS_PER_PARAMETER
@@ -83,8 +84,8 @@ def build(
     """
     torchrun = torchrun_env()
     if torchrun and torchrun.rank:
-        follow_rank_zero(torchrun, Path(out))
-        return Build(Path(out), {})
+        follow_rank_zero(torchrun, user_path(out))
+        return Build(user_path(out), {})
     with show_progress(progress), coordinate_ranks() if torchrun else nullcontext():
         nodes, world_size = (torchrun.nodes, torchrun.world_size) if torchrun else (1, None)
         dims = ParallelDims.from_options(parallel, nodes=nodes, world_size=world_size)
@@ -92,10 +93,10 @@ def build(
         if dims.pipeline > 1 or dims.sequence > 1:  # now, and not after hours of cleaning
             with suppress(MissingInputError):  # the run may have stored what it needs of them
                 dims.check(initial_config(recipe, *expected_tokenizer_facts(recipe)))
-        run = Run(Path(out))
+        run = Run(user_path(out))
         redo = [redo] if isinstance(redo, str) else redo
         stages = run_stages(recipe, run, until, retrain, workers, cluster, dims, upgrade, redo)
-    return Build(Path(out), stages)
+    return Build(user_path(out), stages)
 
 
 NOT_BUILT = "not built yet"
@@ -156,7 +157,7 @@ def plan(
     nodes = nodes or (1 if count % _NODE_DEVICES else count // _NODE_DEVICES)
     dims = ParallelDims.from_options(parallel, nodes=nodes)
     recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
-    run = None if out is None else Run(Path(out))
+    run = None if out is None else Run(user_path(out))
     planner = StagePlanner(recipe, run) if run and is_run(run.folder) else None
     stages: dict[str, str | None] = dict.fromkeys(STAGES, NOT_BUILT)
     stages |= _stage_reasons(planner) if planner else {}

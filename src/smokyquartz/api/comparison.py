@@ -20,6 +20,7 @@ from smokyquartz.api.evaluation import (
     unique_names,
 )
 from smokyquartz.core.errors import QuartzError
+from smokyquartz.core.locate import user_path
 from smokyquartz.core.progress import show_progress
 from smokyquartz.core.recipe.training import EvalPrecision, EvalProtocol
 from smokyquartz.core.store.outputs import check_output, is_our_page, write_output
@@ -91,21 +92,21 @@ def compare(
     if len({(model.run.folder.resolve(), model.phase) for model in models}) < max(len(models), 2):
         raise QuartzError("Give two or more different runs, as in `quartz compare RUN RUN`.")
     if html:
-        check_output(Path(html), "--html", is_our_page)
+        check_output(user_path(html), "--html", is_our_page)
     by_label = dict(zip(_labels(models), models, strict=True))
     names, notes = [model.name for model in models], [*_curve_notes(by_label)]
     scored = dict(_stored_scores(models))
     with show_progress(progress):
         candidates = load_task(f"{fspath(text)}:bpb") if text else None
         if settings.tasks:
-            scored |= _by_task(score_models(names, settings, devices, Path(out)))
+            scored |= _by_task(score_models(names, settings, devices, user_path(out)))
         built = (task for m in models for task in m.outputs.task_scores.get(m.phase, {}))
         if unlike := ", ".join(task for task in dict.fromkeys(built) if task not in scored):
             notes.append(f"The builds did not all score {unlike} alike. Use --task to compare.")
         unseen, bits = _unseen_text(models, candidates, notes), {}
         if unseen.test:
             text_settings = eval_settings((), None, (), **options)
-            results = score_models(names, text_settings, devices, Path(out), [unseen])
+            results = score_models(names, text_settings, devices, user_path(out), [unseen])
             bits = _by_source(_by_task(results)[unseen.name])
     outputs = {label: model.outputs for label, model in by_label.items()}
     comparison = Comparison(
@@ -116,7 +117,7 @@ def compare(
         bits_per_byte=dict(_paired(bits, [*by_label], notes)),
         scores=dict(_paired(scored, [*by_label], notes)),
         notes=notes,
-        html=Path(html) if html else None,
+        html=user_path(html) if html else None,
     )
     if comparison.html:
         write_output(comparison.html, comparison.page(), "--html", is_our_page)

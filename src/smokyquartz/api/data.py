@@ -21,6 +21,7 @@ from smokyquartz.api.inputs import (
 )
 from smokyquartz.api.published_model import describe_published_model
 from smokyquartz.core.errors import QuartzError
+from smokyquartz.core.locate import user_path
 from smokyquartz.core.progress import show_progress
 from smokyquartz.core.store.facts import Json
 from smokyquartz.core.store.outputs import check_output, is_our_page, write_output
@@ -55,8 +56,8 @@ def clean(
     cleaned again.
     """
     table = dict(dedup) if isinstance(dedup, Mapping) else {"enabled": dedup}
-    by_folder = grouped_by_folder(Path(out), inputs)
-    with resolve_sources(inputs, hub, settings, Path(out), by_folder=by_folder) as sources:
+    by_folder = grouped_by_folder(user_path(out), inputs)
+    with resolve_sources(inputs, hub, settings, user_path(out), by_folder=by_folder) as sources:
         recipe = recipe_from_sources(sources, quality, dedup=table)
         return build(
             recipe,
@@ -137,7 +138,7 @@ def inspect(
     if sample < 1:
         raise QuartzError(f"--sample is {sample}. Give 1 or more.")
     if html:
-        check_output(Path(html), "--html", is_our_page)
+        check_output(user_path(html), "--html", is_our_page)
     with resolve_sources(inputs, hub, settings, max_records=sample) as sources:
         recipe = recipe_from_sources(sources, quality)
         with show_progress(progress):
@@ -145,8 +146,8 @@ def inspect(
             profiles = profile_sources(recipe, sample, scorer)
     facts = scorer.facts if scorer else None
     if html:
-        write_output(Path(html), render_comparison(profiles, facts), "--html", is_our_page)
-    return Inspection(profiles, Path(html) if html else None, facts)
+        write_output(user_path(html), render_comparison(profiles, facts), "--html", is_our_page)
+    return Inspection(profiles, user_path(html) if html else None, facts)
 
 
 @dataclass(frozen=True)
@@ -172,7 +173,7 @@ def init(
     With `start`, a model's folder, run or Hub name, the recipe continues its pre-training.
     `settings` are keys of a source, and go to each of them.
     """
-    out = Path(out)
+    out = user_path(out)
     check_output(out, "--out")
     locations = as_paths([paths] if isinstance(paths, str | PathLike) else paths)
     with (
@@ -198,7 +199,7 @@ def _relative_to(folder: Path, keys: Json) -> Json:
     """Rewrite a source's paths from the working folder to the folder of its recipe."""
 
     def move(path: str) -> str:
-        stays = is_url(path) or Path(path).expanduser().is_absolute()
+        stays = is_url(path) or user_path(path).is_absolute()
         return path if stays else os.path.relpath(path, folder)
 
     relative: Json = {

@@ -16,6 +16,7 @@ from smokyquartz.api.generation import Generation, Reply, chat, generate
 from smokyquartz.api.lineage import trace
 from smokyquartz.api.tokenizer import Tokenization, split_text
 from smokyquartz.core.errors import writing_to
+from smokyquartz.core.locate import user_path
 from smokyquartz.core.store.files import write_text_atomic
 from smokyquartz.core.store.run import Run
 from smokyquartz.lineage.results import Attribution, TextTrace
@@ -48,14 +49,14 @@ def demo(
     out: str | PathLike[str] = "runs/demo", *, workers: int | None = None, progress: bool = True
 ) -> Demo:
     """Write the sample and its recipe to `out/sample`, build it, and prove a fact's sources."""
-    Run(Path(out)).refuse_foreign_folder()  # or a newer format, before anything is written
-    folder = Path(out) / "sample"
-    with writing_to(Path(out)):
+    Run(user_path(out)).refuse_foreign_folder()  # or a newer format, before anything is written
+    folder = user_path(out) / "sample"
+    with writing_to(user_path(out)):
         for name, content in _sample_files():
             if not (folder / name).exists():  # the user may have changed it
                 write_text_atomic(folder / name, content)
     result = build(folder / "recipe.toml", out, workers=workers, progress=progress)
-    is_chat = open_train_plan(Run(Path(out))).schedule.plans[-1].chat
+    is_chat = open_train_plan(Run(user_path(out))).schedule.plans[-1].chat
     replies = [chat(out, q, max_tokens=32, temperature=0) for q in _QUESTIONS if is_chat]
     sample = generate(out, _PROMPT, max_tokens=_ANSWER_TOKENS, temperature=0)
     sample_trace = trace(out, _PROMPT + sample.text, nested=True, progress=progress)

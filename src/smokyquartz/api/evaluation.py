@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from smokyquartz.core.corpus import corpus_shards
 from smokyquartz.core.errors import QuartzError, writing_to
-from smokyquartz.core.locate import MODEL_CONFIG_FILE, RunPhase, parse_run_phase
+from smokyquartz.core.locate import MODEL_CONFIG_FILE, RunPhase, parse_run_phase, user_path
 from smokyquartz.core.progress import show_progress
 from smokyquartz.core.recipe.training import EvalPrecision, EvalProtocol, EvaluateConfig
 from smokyquartz.core.schema import TRAIN
@@ -99,7 +99,7 @@ def evaluate(
         raise QuartzError("Give a model and a task, as in `quartz eval RUN --task mmlu`.")
     with show_progress(progress):
         run_phases = [*map(find_run_model, names)]  # as they are now: a build may be running
-        results = score_models(names, settings, devices, Path(out))
+        results = score_models(names, settings, devices, user_path(out))
         findings: dict[Path, list[Finding]] = {}  # by run, so that each report is written once
         for model, scored in zip(run_phases, results, strict=True):
             if model:
@@ -256,7 +256,7 @@ def leakage(
             overlap = scan_corpus(StageContext(store, pool), corpus, [full_task], [selected])[
                 full_task.name
             ]
-        is_last_model = is_run(Path(run).expanduser()) and model in (None, fspath(run))
+        is_last_model = is_run(user_path(run)) and model in (None, fspath(run))
         trained_on = _trained_documents(corpus_run, overlap) if is_last_model else None
         result = Leakage(full_task.name, overlap, trained_on, loss_test, full_task.notes)
         options = {"subjects": names, "limit": limit, "general": general, "reference": reference}
@@ -293,7 +293,7 @@ def _leakage_finding(
 
 def _run_and_model(name: str, model: str | None, loss: bool) -> tuple[Run | None, str | None]:
     """Resolve the run to scan and the model to test. `RUN@PHASE:STEP` names both."""
-    folder, run_phase = Path(name).expanduser(), parse_run_phase(name)
+    folder, run_phase = user_path(name), parse_run_phase(name)
     run = run_phase.run if run_phase else Run(folder) if is_run(folder) else None
     if not run and (model or not loss):
         raise QuartzError(f"{name} is not a run, so it has no corpus to scan.")

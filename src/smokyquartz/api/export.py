@@ -23,7 +23,7 @@ from smokyquartz.api.export_model import (
 )
 from smokyquartz.core.corpus import CorpusShard, corpus_shards, filter_split, source_file_name
 from smokyquartz.core.errors import QuartzError, suggestion, writing_to
-from smokyquartz.core.locate import find_model, parse_run_phase
+from smokyquartz.core.locate import find_model, parse_run_phase, user_path
 from smokyquartz.core.progress import show_progress, track
 from smokyquartz.core.recipe.training import TrainingConfig
 from smokyquartz.core.schema import CORPUS, TRAIN, VALIDATION
@@ -101,12 +101,12 @@ def export(
         run, phase = named.run.folder, named.phase
         step = step if named.step is None else named.step
     model_options = {"--phase": phase, "--step": step, "--dtype": dtype, "--push": push}
-    format, out = _choose_format(format, tokenizer is not None, model_options), Path(out)
+    format, out = _choose_format(format, tokenizer is not None, model_options), user_path(out)
     dtype = _choose_dtype(format, dtype)
     if public and push is None:
         raise QuartzError("--public is for an upload. Name the repository with --push.")
-    is_folder = format == "gguf" and (phase, step) == (None, None) and not is_run(Path(run))
-    source = find_model(str(run)) if is_folder else Run(Path(run))
+    is_folder = format == "gguf" and (phase, step) == (None, None) and not is_run(user_path(run))
+    source = find_model(str(run)) if is_folder else Run(user_path(run))
     upload = None if push is None else HubUpload(push, public)
     with (
         show_progress(progress),

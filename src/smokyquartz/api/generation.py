@@ -40,6 +40,8 @@ def generate(
     `on_text` gets the text as it comes, in whole characters. With `trace`, a model of a run also
     has the text looked up in that run's corpus. `all_matches` is `trace` with no span left out.
     """
+    if not isinstance(prompt, str):
+        raise QuartzError("Give one string as the prompt. For a list of messages, use `chat`.")
     generator = Generator(str(model), SamplingOptions(max_tokens, temperature, top_p, seed))
     folder = generator.folder.resolve()
     trace = trace or all_matches

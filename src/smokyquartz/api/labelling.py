@@ -15,6 +15,7 @@ from smokyquartz.api.inputs import Inputs, input_paths, recipe_from_sources, res
 from smokyquartz.core import progress as progress_output
 from smokyquartz.core.corpus import corpus_shards
 from smokyquartz.core.errors import QuartzError, suggestion
+from smokyquartz.core.locate import user_path
 from smokyquartz.core.recipe import Recipe, load_recipe
 from smokyquartz.core.store.facts import Json
 from smokyquartz.core.store.record import is_run
@@ -93,7 +94,7 @@ def label(
     _check_range("--sample", sample, _MAX_SAMPLE)
     _check_range("--max-characters", max_characters, 10**6)
     _check_range("--concurrency", concurrency, _MAX_CONCURRENCY)
-    check_label_file(path := Path(out))
+    check_label_file(path := user_path(out))
     with (
         progress_output.show_progress(progress),
         _open_sources(inputs, hub, settings, sample) as samplers,
@@ -104,7 +105,7 @@ def label(
         model: Teacher
         if endpoint and not classes:
             key = os.environ.get(KEY_VARIABLE, "") if api_key is None else api_key
-            grading = load_rubric(Path(rubric) if rubric else None, scale)
+            grading = load_rubric(user_path(rubric) if rubric else None, scale)
             model = EndpointTeacher(endpoint, teacher, grading, key, request or {}, concurrency)
         elif teacher and not (endpoint or rubric or scale or request):
             from smokyquartz.model.classifier import ClassifierTeacher

@@ -8,6 +8,7 @@ from os import PathLike
 from pathlib import Path
 
 from smokyquartz.core.errors import QuartzError
+from smokyquartz.core.locate import user_path
 from smokyquartz.core.progress import show_progress
 from smokyquartz.core.store.erasures import check_erasures_finished
 from smokyquartz.core.store.permissions import explaining_private_files
@@ -134,7 +135,7 @@ def verify(
 
     The result names the first thing that differs. `model` is the key of a model in the store.
     """
-    provenance = Provenance(Run(Path(run)), model)
+    provenance = Provenance(Run(user_path(run)), model)
     if not provenance.cache_keys:
         raise QuartzError(f"No build has finished in {run}, so there is nothing to verify yet.")
     with show_progress(progress), explaining_private_files():
@@ -179,7 +180,7 @@ def gc(
             "To delete an earlier model or corpus, give --model KEY or --corpus KEY, with "
             "--forget --yes."
         )
-    target = Run(Path(run))
+    target = Run(user_path(run))
     target.check_exists()
     with show_progress(), ExitStack() as locks:
         if yes:
@@ -257,7 +258,7 @@ def restore(run: str | PathLike[str], corpus: str, out: str | PathLike[str]) -> 
 
     `corpus` is its key, as `gc` lists it. The files are hard links where that is possible.
     """
-    source, target = Run(Path(run)), Run(Path(out))
+    source, target = Run(user_path(run)), Run(user_path(out))
     source.check_exists()
     check_erasures_finished(source.store)
     key = find_corpus_key(source, corpus)
@@ -266,4 +267,4 @@ def restore(run: str | PathLike[str], corpus: str, out: str | PathLike[str]) -> 
     stages = restore_corpus(source, key, target)
     stage, count = ("dedup", "documents") if "dedup" in stages else ("clean", "kept")
     documents = sum(counts[count] for counts in stages[stage].facts["sources"].values())
-    return RestoredCorpus(Path(out), [*stages], documents)
+    return RestoredCorpus(user_path(out), [*stages], documents)

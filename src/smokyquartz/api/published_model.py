@@ -10,6 +10,7 @@ from smokyquartz.core.locate import (
     parse_run_phase,
     read_model_config,
     resolve_path_or_hub,
+    user_path,
 )
 from smokyquartz.core.recipe import Recipe
 from smokyquartz.core.recipe.training import ModelSettings, TrainingConfig
@@ -28,7 +29,7 @@ def describe_published_model(name: str, recipe: Recipe, recipe_folder: Path) -> 
 
     `name` is relative to the working folder, and the result names it from `recipe_folder`.
     """
-    path = Path(name).expanduser()
+    path = user_path(name)
     if path.exists() or parse_run_phase(name):
         folder = find_model(name)
         name = name if path.is_absolute() else os.path.relpath(name, recipe_folder)

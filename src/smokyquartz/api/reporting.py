@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from smokyquartz.core.errors import QuartzError
+from smokyquartz.core.locate import user_path
 from smokyquartz.core.progress import show_progress
 from smokyquartz.core.store.outputs import check_output, is_our_page, write_output
 from smokyquartz.core.store.permissions import explaining_private_files
@@ -42,17 +43,17 @@ def report(
     the middle of a build. `forget` deletes the results of `evaluate` and `leakage` whose task,
     model or command has these words, such as `--limit 20`.
     """
-    target = Run(Path(run))
+    target = Run(user_path(run))
     if out is None:
         outputs, forgotten = make_report(target, forget)
         return _report_result(Path(run, REPORT_FILE), outputs, forgotten)
     if forget is not None:
         raise QuartzError("--forget changes the run, and --out leaves it alone. Give one of them.")
-    check_output(Path(out), "--out", is_our_page)
+    check_output(user_path(out), "--out", is_our_page)
     with explaining_private_files():
         page = report_page(outputs := open_outputs(target))
-    write_output(Path(out), page, "--out", is_our_page)
-    return _report_result(Path(out), outputs, [])
+    write_output(user_path(out), page, "--out", is_our_page)
+    return _report_result(user_path(out), outputs, [])
 
 
 def _report_result(file: Path, outputs: RunOutputs, forgotten: list[str]) -> Report:
@@ -104,7 +105,7 @@ def serve(
         with show_progress(progress):
             Trail(run).ensure_index(any_size=True)
     loaders = ModelLoaders(_open_model, _open_attributor)
-    return Explorer(ExplorerServer(Path(run).resolve(), port, loaders))
+    return Explorer(ExplorerServer(user_path(run).resolve(), port, loaders))
 
 
 def _open_model(folder: Path, is_chat: bool) -> Callable[[str], str]:

@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 
 from smokyquartz.core.corpus import write_dataset_config
 from smokyquartz.core.errors import QuartzError, writing_to
+from smokyquartz.core.locate import user_path
 from smokyquartz.core.progress import show_progress
 from smokyquartz.core.store.artifacts import Store
 from smokyquartz.core.store.erasures import (
@@ -77,7 +78,7 @@ def copy(
         with show_progress(progress), writing_to(folder := _new_folder(dest)):
             RemoteCopy(str(run)).download(folder.absolute())
         return RunCopy(folder, Run(folder).record["current"], _stored_bytes(folder), [], {})
-    (source := Run(Path(run))).check_exists()
+    (source := Run(user_path(run))).check_exists()
     check_erasures_finished(source.store)
     write = partial(_write_copy, source, checkpoints, unmasked, audit, progress)
     if not is_url(str(dest)):
@@ -90,7 +91,7 @@ def copy(
 
 
 def _new_folder(path: str | PathLike[str]) -> Path:
-    dest = Path(path)
+    dest = user_path(path)
     if dest.is_symlink() or (dest.exists() and (not dest.is_dir() or any(dest.iterdir()))):
         raise QuartzError(f"{dest} exists, and a copy overwrites nothing. Give a new folder.")
     return dest
@@ -172,7 +173,7 @@ def erase(
     given = [records] if isinstance(records, str) else records
     if not (names := [require_utf8(name).strip() for name in given]):
         raise QuartzError("Name at least one record, by its id, its URL or FILE:ROW.")
-    target = Run(Path(run))
+    target = Run(user_path(run))
     target.check_exists()
     store = target.store
     with show_progress(progress), explaining_private_files(), ExitStack() as stack:

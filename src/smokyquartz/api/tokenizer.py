@@ -9,6 +9,7 @@ from typing import Any
 
 from smokyquartz.api.build import Build, build
 from smokyquartz.api.inputs import Inputs, resolve_sources
+from smokyquartz.core.locate import user_path
 from smokyquartz.core.recipe import parse_recipe
 from smokyquartz.data.readers.sample import sample_source
 from smokyquartz.tokens.tokenizer.engine import Tokenizer, find_tokenizer
@@ -53,10 +54,10 @@ def train_tokenizer(
     """
     budgets = {"english": english, "chinese": chinese, "code": code}
     with ExitStack() as stack:
-        sources = stack.enter_context(resolve_sources(inputs, hub, settings, Path(out)))
+        sources = stack.enter_context(resolve_sources(inputs, hub, settings, user_path(out)))
         if code_inputs is not None:
             code_sources = resolve_sources(
-                code_inputs, None, settings | {"kind": "code"}, Path(out), by_folder=True
+                code_inputs, None, settings | {"kind": "code"}, user_path(out), by_folder=True
             )
             sources |= {
                 f"{name} (code)": s for name, s in stack.enter_context(code_sources).items()

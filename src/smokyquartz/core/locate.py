@@ -1,6 +1,7 @@
 """Resolve the name of a model or a tokenizer (a path, a run or a Hub name) to a local path."""
 
 import json
+import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -32,12 +33,17 @@ class RunPhase(NamedTuple):
     step: int | None
 
 
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """Expand a leading `~` as a shell does, which leaves that of an unknown user as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib would raise for that user)
+
+
 def parse_run_phase(name: str, folder: Path | None = None) -> RunPhase | None:
     """Parse `RUN@PHASE` or `RUN@PHASE:STEP`. Returns None for an existing path or another form."""
     base, match = folder or Path.cwd(), re.fullmatch(r"(.+)@(.+?)(?::([0-9]{1,18}))?", name)
-    if not match or (base / Path(name).expanduser()).exists():
+    if not match or (base / user_path(name)).exists():
         return None
-    if not is_run(path := base / Path(match[1]).expanduser()):
+    if not is_run(path := base / user_path(match[1])):
         return None
     run, phase = Run(path), match[2]
     if phase not in run.last_phases:
@@ -127,7 +133,7 @@ def resolve_path_or_hub(
 
     Only files that match `patterns` are fetched, and none if the cached copy `is_complete`.
     """
-    path = folder / Path(name).expanduser()
+    path = folder / user_path(name)
     if path.exists():
         read_record(path)  # which refuses a run of a newer format
         return path

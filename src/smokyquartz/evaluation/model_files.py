@@ -13,6 +13,7 @@ from smokyquartz.core.locate import (
     find_model,
     parse_run_phase,
     read_model_config,
+    user_path,
     weight_files,
 )
 from smokyquartz.core.recipe.training import EvalProtocol
@@ -79,7 +80,7 @@ def resolve_model_folders(name: str, protocol: EvalProtocol, scratch: Path) -> t
 def expand_checkpoints(name: str) -> list[str]:
     """Turn `RUN@PHASE:*` into the name of each kept checkpoint. Any other name stays as it is."""
     phase = name.removesuffix(":*")
-    if phase == name or Path(name).expanduser().exists():
+    if phase == name or user_path(name).exists():
         return [name]
     if not (run_phase := parse_run_phase(phase)) or run_phase.step is not None:
         raise QuartzError(f"{name} is not a phase of a run. Write RUN@PHASE:* for its checkpoints.")
@@ -92,7 +93,7 @@ def expand_checkpoints(name: str) -> list[str]:
 
 def find_run_model(name: str) -> RunPhase | None:
     """Return the run and phase that `name` refers to, or None for a model folder or a Hub name."""
-    if is_run(folder := Path(name).expanduser()):
+    if is_run(folder := user_path(name)):
         return RunPhase(Run(folder), find_model(name).name, None)
     return parse_run_phase(name)
 

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from itertools import chain
 from os import PathLike
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +15,7 @@ from numpy.typing import NDArray
 from smokyquartz.core import progress
 from smokyquartz.core.corpus import CorpusShard, corpus_shards
 from smokyquartz.core.errors import QuartzError
+from smokyquartz.core.locate import user_path
 from smokyquartz.core.recipe.data import IndexConfig
 from smokyquartz.core.schema import TRAIN
 from smokyquartz.core.store.artifacts import CleanArtifact, CorpusArtifact, IndexArtifact
@@ -63,7 +63,7 @@ class Trail:
     """
 
     def __init__(self, run: str | PathLike[str] | Run, model: str | None = None) -> None:
-        self._provenance = Provenance(run if isinstance(run, Run) else Run(Path(run)), model)
+        self._provenance = Provenance(run if isinstance(run, Run) else Run(user_path(run)), model)
         self._corpus = self._provenance.artifact("dedup")
 
     def ensure_index(self, workers: int | None = None, *, any_size: bool = False) -> None:

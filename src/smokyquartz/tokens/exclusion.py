@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from smokyquartz.core.amounts import pluralize
 from smokyquartz.core.corpus import corpus_shards
 from smokyquartz.core.errors import MissingInputError, QuartzError
+from smokyquartz.core.locate import user_path
 from smokyquartz.core.recipe import Recipe
 from smokyquartz.core.schema import TRAIN
 from smokyquartz.core.store.artifacts import CleanArtifact, CorpusArtifact
@@ -37,7 +38,7 @@ def resolve_exclusions(
             continue
         key, ids = f"phases[{number}].exclude", phase.exclude
         if isinstance(ids, str):
-            ids = _read_ids(key, recipe.folder / Path(ids).expanduser())
+            ids = _read_ids(key, recipe.folder / user_path(ids))
         exclusion, others = locate_documents(corpus, ids)
         if cleaned and (unknown := _unknown_ids(others, cleaned, corpus)):
             more = f", nor {pluralize(len(unknown) - 1, 'other')}" if unknown[1:] else ""

@@ -1,6 +1,6 @@
 import pytest
 
-from smokyquartz import QuartzError, load_recipe
+from smokyquartz import QuartzError, load_recipe, parse_recipe
 
 SOURCES = '[sources.web]\npath = "a"\ngroup = "zh"\n[sources.news]\npath = "b"\ngroup = "zh"\n'
 
@@ -23,7 +23,12 @@ def load(tmp_path, text, encoding="utf-8"):
         (SOURCES + "[model]\nhidden = 100\nheads = 3", "model: 'hidden' must be a multiple"),
         (SOURCES + "[model]\nheads = 4\nkv_heads = 3", "multiple of 'kv_heads'"),
         (SOURCES + '[tokenizer]\npath = "x"\ncode = 5', "tokenizer: 'path' names a finished"),
-        (SOURCES + "[phases]\nsteps = 1", "phases: should be a valid list"),
+        (SOURCES + "[phases]\nsteps = 1", "[[double brackets]]"),
+        ('[sources]\npath = "a"', "sources.path: should be a table, with the source's name"),
+        ('model = "a/b"\n' + SOURCES, "under [model], as start"),
+        (SOURCES + "seed = 2", "move it above the first [table]"),
+        (SOURCES + "[[phases]]\ncutoff_len = 8", "Did you mean 'context'?"),
+        (SOURCES + "[[phases]]\nlora = true", "Did you mean 'trainable'?"),
         (SOURCES + "[[phases]]\nsteps = 0", "phases[0].steps: should be greater than 0"),
         (SOURCES + "[[phases]]\nsteps = 1\ntokens = 1", "phases[0]: give 'steps' or 'tokens'"),
         (
@@ -65,3 +70,9 @@ def test_whole_numbers_may_be_written_as_powers_of_ten(tmp_path):
 def test_an_endless_file_is_not_read_to_its_end():
     with pytest.raises(QuartzError, match="over 16 MB"):
         load_recipe("/dev/zero")
+
+
+def test_tables_from_python_may_hold_paths_and_tuples(tmp_path):
+    tables = {"sources": {"a": {"path": tmp_path}}, "phases": ({"betas": (0.9, 0.95)},)}
+    recipe = parse_recipe(tables, tmp_path)
+    assert (recipe.sources["a"].path, recipe.phases[0].betas) == (str(tmp_path), [0.9, 0.95])

@@ -17,6 +17,7 @@ from smokyquartz.api.ablation.trials import ABLATION_FOLDER, Evaluator, run_tria
 from smokyquartz.api.ablation.variants import BASE, apply_variant, collect_variants, read_variants
 from smokyquartz.api.inputs import source_name
 from smokyquartz.core.errors import QuartzError
+from smokyquartz.core.locate import user_path
 from smokyquartz.core.progress import show_progress
 from smokyquartz.core.recipe import Recipe, Source, load_recipe
 from smokyquartz.core.store.files import read_json, write_json, write_text_atomic
@@ -58,13 +59,13 @@ def ablate(
         )
     base = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
     named_variants = (
-        read_variants(Path(variants)) if isinstance(variants, str | PathLike) else variants
+        read_variants(user_path(variants)) if isinstance(variants, str | PathLike) else variants
     )
     changes = collect_variants(
         [without] if isinstance(without, str) else without, vary or {}, named_variants or {}
     )
     recipes = {BASE: base} | {name: apply_variant(base, name, v) for name, v in changes.items()}
-    run, seed_values = Run(Path(out)), list(range(base.seed, base.seed + seeds))
+    run, seed_values = Run(user_path(out)), list(range(base.seed, base.seed + seeds))
     folder, sets = run.folder / ABLATION_FOLDER, _held_out_sources(held_out)
 
     _check_outputs(folder)
@@ -101,7 +102,7 @@ def _is_our_results(path: Path) -> bool:
 def _held_out_sources(held_out: Paths) -> dict[str, Source]:
     """Make a source of each held-out set. Paths are absolute, as a recipe's folder may differ."""
     paths = [held_out] if isinstance(held_out, str | PathLike) else held_out
-    locations = [p if is_url(fspath(p)) else Path(p).expanduser().absolute() for p in paths]
+    locations = [p if is_url(fspath(p)) else user_path(p).absolute() for p in paths]
     names = distinct_names([source_name(fspath(location)) for location in locations], "-")
     return {
         name: Source(path=fspath(location), split="all")

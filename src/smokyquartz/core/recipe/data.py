@@ -33,6 +33,15 @@ _SYNONYMS = {
     r"(adam_)?beta_?[12]": "betas",
     r".*epochs?": "epochs",
     r"wd": "weight_decay",
+    r"(max_)?(seq|sequence)_len(gth)?|max_length|cutoff_len|block_size": "context",
+    r"(use_)?lora|finetuning_type|adapter": "trainable",
+    r"(.*_)?batch_size|gradient_accumulation.*": "batch_tokens",
+}
+# Keys that belong in another table, or that have no one counterpart.
+_ADVICE = {
+    r"seed|decontaminate": "It is a top-level key: move it above the first [table].",
+    r"(pretrained_)?model_name(_or_path)?|base_model": "For that, set 'start' in [model].",
+    r"vocab(ulary)?(_size)?": "For that, set 'english', 'chinese' and 'code' in [tokenizer].",
 }
 
 
@@ -70,6 +79,9 @@ class ConfigModel(BaseModel):
 
     @classmethod
     def _hint(cls, key: str) -> str:
+        for pattern, advice in _ADVICE.items():
+            if re.fullmatch(pattern, key):
+                return advice
         intended = next(
             (our_key for pattern, our_key in _SYNONYMS.items() if re.fullmatch(pattern, key)), key
         )

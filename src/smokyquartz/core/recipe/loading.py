@@ -2,7 +2,7 @@
 
 import tomllib
 from collections.abc import Mapping
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -10,6 +10,7 @@ from pydantic import Field, PrivateAttr, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from smokyquartz.core.errors import QuartzError, suggestion
+from smokyquartz.core.locate import user_path
 from smokyquartz.core.recipe.data import (
     TOKENIZER_PARTS,
     DedupConfig,
@@ -25,6 +26,11 @@ from smokyquartz.core.recipe.data import (
 from smokyquartz.core.recipe.training import EvaluateConfig, TrainingConfig
 
 _MAX_RECIPE_BYTES = 16 * 2**20
+_MAX_DEPTH = 8  # no valid recipe nests its tables and lists deeper
+_TABLE_HINTS = {
+    "sources": ", with the source's name in its heading: [sources.NAME]",
+    "model": ". A model to continue training goes under [model], as start",
+}
 
 
 class Source(SourceReadingConfig, SourceCleaningConfig, SourceDedupConfig):
@@ -90,7 +96,7 @@ class Recipe(TrainingConfig):
 
 def load_recipe(path: str | PathLike[str]) -> Recipe:
     """Read and check a recipe file."""
-    path = Path(path)
+    path = user_path(path)
     if path.is_dir():
         raise QuartzError(
             f"{path} is a folder. Give a recipe, the TOML file that `quartz init` writes for your "
@@ -118,7 +124,7 @@ def parse_recipe(
 ) -> Recipe:
     """Check a recipe that is given as nested tables, with paths relative to `folder`."""
     try:
-        recipe = Recipe.model_validate(dict(tables))
+        recipe = Recipe.model_validate(tables := _as_toml(tables))
     except ValidationError as error:
         # A value that may have several types has an error for each, so group them by key.
         messages: dict[str, list[str]] = {}
@@ -126,8 +132,17 @@ def parse_recipe(
             messages.setdefault(_error_key(details, tables), []).append(_error_message(details))
         lines = [f"{key}{key and ': '}{', or '.join(reasons)}" for key, reasons in messages.items()]
         raise QuartzError(f"In {title}, " + "\n  ".join(lines)) from None
-    recipe._folder = Path(folder).absolute()
+    recipe._folder = user_path(folder).absolute()
     return recipe
+
+
+def _as_toml(value: Any, depth: int = _MAX_DEPTH) -> Any:
+    """Turn the paths and tuples of tables that were written in Python into strings and lists."""
+    if depth and isinstance(value, Mapping):
+        return {key: _as_toml(inner, depth - 1) for key, inner in value.items()}
+    if depth and isinstance(value, list | tuple):
+        return [_as_toml(inner, depth - 1) for inner in value]
+    return fspath(value) if isinstance(value, PathLike) else value
 
 
 def _check_mix(key: str, mix: Mapping[str, float], groups: Mapping[str, str]) -> None:
@@ -170,4 +185,10 @@ def _error_message(details: ErrorDetails) -> str:
         return "this key is required"
     if details["type"] == "value_error":
         return str(details["ctx"]["error"])
+    if details["type"] == "model_type":  # pydantic's message names a Python class
+        hint = _TABLE_HINTS.get(str(details["loc"][0]) if details["loc"] else "", "")
+        return f"should be a table{hint} (not {details['input']!r})"
+    is_table = details["type"] == "list_type" and isinstance(details["input"], dict)
+    if is_table and details["loc"][-1] in ("phases", "changes"):
+        return "should be a list of tables. In TOML, put its heading in [[double brackets]]"
     return f"{details['msg'].removeprefix('Input ')} (not {details['input']!r})"

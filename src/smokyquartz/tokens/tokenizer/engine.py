@@ -17,7 +17,7 @@ import orjson
 from numpy.typing import NDArray
 
 from smokyquartz.core.errors import QuartzError
-from smokyquartz.core.locate import resolve_path_or_hub
+from smokyquartz.core.locate import find_model, parse_run_phase, resolve_path_or_hub
 from smokyquartz.core.store.artifacts import Artifact
 from smokyquartz.core.store.facts import Json
 from smokyquartz.core.store.files import read_json
@@ -183,9 +183,12 @@ def tokenizer_file(artifact: Artifact) -> Path:
 
 
 def find_tokenizer(name: str, folder: Path) -> Path:
-    """Find the `tokenizer.json` of a file, a folder, a run or a Hub name, relative to `folder`."""
+    """Find the `tokenizer.json` of a file, a folder, a run, `RUN@PHASE` or a Hub name.
+
+    Paths are relative to `folder`.
+    """
     path = resolve_path_or_hub(
-        name,
+        str(find_model(name, folder)) if parse_run_phase(name, folder) else name,
         folder,
         TOKENIZER_FILES,
         lambda cached: all((cached / file).exists() for file in TOKENIZER_FILES[:2]),

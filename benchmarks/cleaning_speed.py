@@ -1,6 +1,6 @@
 """Compare the clean stage's speed with datatrove's, and measure how its time and memory scale.
 
-python benchmarks/cleaning_speed.py DATA PEERS_PYTHON [speed|workers|memory|length ...]
+python benchmarks/cleaning_speed.py DATA PEERS_PYTHON [speed|short|workers|memory|length ...]
 """
 
 import json
@@ -61,7 +61,7 @@ def corpus(data: Path, *names: str) -> list[dict]:
 
 def speed(data: Path, peers: Path, folder: Path) -> None:
     rows = []
-    for name in ("zh_web", "en_web"):
+    for name in ("zh_web", "zh_news", "en_web"):
         records = corpus(data, name)
         texts = [record["text"] for record in records]
         mine = megabytes(texts) / stage_seconds(write_source(folder, records))
@@ -69,7 +69,6 @@ def speed(data: Path, peers: Path, folder: Path) -> None:
         theirs = megabytes(sample) / datatrove(peers, sample, name[:2])["seconds"]
         rows.append([name, f"{theirs:.2f}", f"{mine:.1f}", f"{mine / theirs:.0f}x"])
     for name, kind in [
-        ("zh_news", "news"),
         ("en_wiki", "wiki"),
         ("en_books", "book"),
         ("code", "code"),
@@ -80,6 +79,22 @@ def speed(data: Path, peers: Path, folder: Path) -> None:
             [name, "", f"{size / stage_seconds(write_source(folder, records, kind)):.1f}", ""]
         )
     print_table(["MB of text per CPU-second", "datatrove", "Smoky Quartz", "ratio"], rows)
+
+
+def short(data: Path, peers: Path, folder: Path) -> None:
+    """Clean the same text cut into documents of three lengths."""
+    rows, sizes = [], (200, 500, 5000)
+    for name in ("zh_news", "en_wiki"):
+        text = "\n".join(record["text"] for record in corpus(data, name)).encode()
+        speeds = []
+        for size in sizes:
+            pieces = (
+                text[at : at + size].decode(errors="ignore") for at in range(0, len(text), size)
+            )
+            recipe = write_source(folder, [{"text": piece} for piece in pieces], copies=3)
+            speeds.append(3 * len(text) / 1e6 / stage_seconds(recipe))
+        rows.append([name, *(f"{speed:.1f} ({speeds[-1] / speed:.2f}x)" for speed in speeds)])
+    print_table(["MB per CPU-second (slow-down)", *(f"{size} bytes" for size in sizes)], rows)
 
 
 def workers(data: Path, peers: Path, folder: Path) -> None:
@@ -120,7 +135,7 @@ def length(data: Path, peers: Path, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (memory, speed, workers, length)}
+    parts = {part.__name__: part for part in (memory, speed, short, workers, length)}
     for name in sys.argv[3:] or parts:
         with tempfile.TemporaryDirectory() as scratch:
             parts[name](Path(sys.argv[1]), Path(sys.argv[2]), Path(scratch))

@@ -347,9 +347,15 @@ class _Walker:
 
 @lru_cache(maxsize=1 << 14)
 def _class_role(names: str) -> int:
-    if FORMULA_CLASS.search(names):
+    roles = set(map(_single_class_role, names.split()))  # names recur far more than their lists do
+    return _FORMULA if _FORMULA in roles else max(roles, default=_INLINE)
+
+
+@lru_cache(maxsize=1 << 14)
+def _single_class_role(name: str) -> int:
+    if FORMULA_CLASS.match(name):
         return _FORMULA
-    return _PRE if CODE_CLASS.search(names) else _SKIP if _AID_CLASS.search(names) else _INLINE
+    return _PRE if CODE_CLASS.match(name) else _SKIP if _AID_CLASS.match(name) else _INLINE
 
 
 def _integer(element: Element, name: str, default: int) -> int:

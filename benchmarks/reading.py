@@ -1,6 +1,7 @@
-"""Measure the reading speed of each format against datatrove, and the memory for a 2 GB array.
+"""Measure the reading speed of each format against datatrove, the memory for a 2 GB array, and
+the speed-up of two workers on one large file.
 
-python benchmarks/reading.py DATA PEERS_PYTHON [--only peers|formats|memory]
+python benchmarks/reading.py DATA PEERS_PYTHON [--only peers|formats|memory|workers] [--gb 2]
 """
 
 import argparse
@@ -25,6 +26,7 @@ from subprocess import PIPE
 import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet as pq
+from cleaning_speed import run_command, write_source
 from measure import cpu_seconds, megabytes, print_table, read_records
 
 from smokyquartz.core.recipe import Source
@@ -161,16 +163,36 @@ def large_array(data: Path, folder: Path) -> None:
     print_table(["JSON array", "Peak memory"], [[f"{size / 1e9:.1f} GB", f"{peak / 1e6:.0f} MB"]])
 
 
+def two_workers(data: Path, folder: Path, gigabytes: float) -> None:
+    """Time `quartz build --until clean` on one file, plain and as `gzip` and `zstd` write it."""
+    records = load(data, ["zh_web", "en_web"])
+    recipe = write_source(folder, records)
+    run_command(recipe, 2)  # compiles the kernels
+    copies = round(gigabytes * 1e9 / len(json_lines(records)))
+    settings = write_source(folder, records, copies=copies).read_text()
+    rows, plain = [], folder / "raw.jsonl"
+    for program, suffix in [(None, ""), ("gzip", ".gz"), ("zstd", ".zst")]:
+        if program:
+            subprocess.run([program, "-q", "-k", "-3", plain], check=True)
+        recipe.write_text(settings.replace(plain.name, plain.name + suffix))
+        one, two = (min(run_command(recipe, count)[0] for _ in range(2)) for count in (1, 2))
+        rows.append([program or "plain", f"{one:.1f} s", f"{two:.1f} s", f"{one / two:.2f}x"])
+    size = f"One file of {plain.stat().st_size / 1e9:.1f} GB"
+    print_table([size, "1 worker", "2 workers", "Speed-up"], rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("peers_python", type=Path)
-    parser.add_argument("--only", choices=["memory", "formats", "peers"])
+    parser.add_argument("--only", choices=["memory", "formats", "peers", "workers"])
+    parser.add_argument("--gb", type=float, default=2, help="the size of the file for `workers`")
     args = parser.parse_args()
     parts = {  # memory first: the system gives one peak for all children so far
         "memory": lambda folder: large_array(args.data, folder),
         "formats": lambda folder: other_formats(args.data, folder),
         "peers": lambda folder: compare_with_datatrove(args.data, args.peers_python, folder),
+        "workers": lambda folder: two_workers(args.data, folder, args.gb),
     }
     for name in [args.only] if args.only else parts:
         with tempfile.TemporaryDirectory() as folder:

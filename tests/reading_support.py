@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from smokyquartz.core.recipe import Source
 from smokyquartz.core.schema import RECORDS
 from smokyquartz.core.store.digest_cache import DigestCache
-from smokyquartz.data.readers.shards import plan_source, read_shard
+from smokyquartz.data.readers.shards import cut_shard, plan_source, read_shard
 
 TEXTS = [
     'She said "yes", twice;\tthen she left.',
@@ -40,11 +40,18 @@ def plan(path=None, folder=Path(), **settings):
     return plan_source("s", Source(**settings), folder, DigestCache())
 
 
+def final_shards(planned):
+    """List a plan's shards, with the pieces of those that are cut while they are read."""
+    pieces = ([p.args for p in cut_shard(s)] if s.max_workers else [s] for s in planned.shards)
+    return [shard for shards in pieces for shard in shards]
+
+
 def read_plan(planned):
     """Read every shard of a plan, and return the records with the plan's summary."""
-    notes = [{} for _ in planned.shards]
+    shards = final_shards(planned)
+    notes = [{} for _ in shards]
     records = []
-    for shard, note in zip(planned.shards, notes, strict=True):
+    for shard, note in zip(shards, notes, strict=True):
         for batch in read_shard(shard, note):
             assert batch.schema == RECORDS
             batch.validate(full=True)

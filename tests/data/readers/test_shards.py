@@ -13,6 +13,7 @@ from reading_support import (
     TEXTS,
     as_parquet,
     column,
+    final_shards,
     json_lines,
     plan,
     read,
@@ -26,7 +27,7 @@ from reading_support import (
 from smokyquartz import QuartzError
 from smokyquartz.core.recipe import Source
 from smokyquartz.core.store.digest_cache import DigestCache
-from smokyquartz.data.readers import shards
+from smokyquartz.data.readers import batches, shards
 from smokyquartz.data.readers.shards import plan_source, read_shard
 
 MANY = [f"{n} {TEXTS[n % 2]} " * 4 + "end" for n in range(150)]
@@ -79,10 +80,62 @@ def test_a_file_that_is_split_gives_the_same_records(tmp_path, request, name):
     assert read_plan(planned)[0] == whole
 
 
-@pytest.mark.parametrize("name", ["lines.jsonl", "crawl.wet", "texts.tar", "table.parquet"])
-def test_one_compressed_stream_is_one_shard(tmp_path, small_shards, name):
+def packed(content, method="gzip"):
+    """Compress with no gain, or pad with zeros, so that a small file is still large."""
+    data = content.encode() if isinstance(content, str) else content
+    if method == "gzip":
+        return gzip.compress(data, 0)
+    return pa.compress(data, "zstd", asbytes=True) + bytes(len(data))
+
+
+@pytest.mark.parametrize("method", ["gzip", "zstd"])
+@pytest.mark.parametrize("name", [*list(FILES)[:6], "paragraphs.txt"])
+def test_a_compressed_stream_is_cut_where_the_plain_file_is(tmp_path, small_shards, name, method):
+    settings = {"format": "paragraphs"} if name == "paragraphs.txt" else {}
+    plain = plan(save(tmp_path / "plain" / name, FILES[name]), **settings)
+    planned = plan(save(tmp_path / name, packed(FILES[name], method)), **settings)
+    pieces = final_shards(planned)
+    assert [s.splits[0].span for s in pieces] == [s.splits[0].span for s in plain.shards]
+    assert all(shard.unpacked for shard in pieces)
+    assert read_plan(planned) == read_plan(plain)
+
+
+def test_a_piece_has_the_same_batches_wherever_its_bytes_are(tmp_path, small_shards, monkeypatch):
+    monkeypatch.setattr(batches, "_BATCH_BYTES", 1000)
+    piece = final_shards(plan(save(tmp_path / "a.jsonl.gz", packed(json_lines(MANY)))))[1]
+    from_memory = list(read_shard(piece))
+    assert len(from_memory) > 3
+    piece.unpacked.spill(tmp_path)
+    assert list(read_shard(piece)) == from_memory
+    piece.unpacked.discard()
+    assert list(read_shard(piece)) == from_memory
+
+
+def test_a_compressed_stream_that_ends_early_gives_what_one_reader_gives(tmp_path, request):
+    path = save(tmp_path / "a.jsonl.gz", packed(json_lines(MANY))[:-9000])
+    whole = read_plan(plan(path, skip_damaged=True))
+    request.getfixturevalue("small_shards")
+    assert len(final_shards(plan(path))) > 2
+    assert read_plan(plan(path, skip_damaged=True)) == whole
+    with pytest.raises(QuartzError, match=f"damaged after row {len(whole[0]) - 1}:"):
+        read(path)
+
+
+def test_cutting_a_stream_stops_at_a_record_too_large_to_hold(tmp_path, small_shards):
+    path = save(tmp_path / "a.jsonl.gz", packed(json_lines([*MANY, "x" * 50_000, *MANY])))
+    planned = plan(path, max_record_mb=0.002)
+    *held, rest = final_shards(planned)
+    assert held
+    assert not rest.unpacked
+    records = read_plan(planned)[0]
+    assert [r["fault"] or r["text"] for r in records] == [*MANY, "too_large", *MANY]
+    assert column(records, "row") == list(range(1, 302))
+
+
+@pytest.mark.parametrize("name", ["crawl.wet", "texts.tar", "table.parquet"])
+def test_another_compressed_stream_is_one_shard(tmp_path, small_shards, name):
     planned = plan(save(tmp_path / f"{name}.gz", gzip.compress(FILES[name], 0)))
-    assert len(planned.shards) == 1
+    assert len(final_shards(planned)) == 1
     assert column(read_plan(planned)[0], "text") == MANY
 
 

@@ -119,6 +119,38 @@ def atomic_write(
             shutil.rmtree(temporary) if temporary.is_dir() else temporary.unlink()
 
 
+class SpillBuffer:
+    """Blocks of bytes in memory, which are moved to a file before another process needs them."""
+
+    def __init__(self, blocks: list[bytes]) -> None:
+        self._blocks, self._sizes = blocks, list(map(len, blocks))
+        self._file: Path | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self._blocks or self._file)
+
+    def spill(self, folder: Path) -> None:
+        """Move the blocks to a new file in `folder`."""
+        self._file = folder / uuid.uuid4().hex
+        with self._file.open("wb") as file:
+            file.writelines(self._blocks)
+        self._blocks = []
+
+    def read(self) -> Iterator[bytes]:
+        """Yield the same blocks, spilled or not, since batches and row groups follow them."""
+        yield from self._blocks
+        if self._file:
+            with self._file.open("rb") as file:
+                yield from map(file.read, self._sizes)
+
+    def discard(self) -> None:
+        """Free the memory, or delete the file."""
+        self._blocks = []
+        if self._file:
+            self._file.unlink(missing_ok=True)
+            self._file = None
+
+
 def write_text_atomic(path: Path, text: str) -> None:
     """Write a text file atomically and durably, creating its folder."""
     path.parent.mkdir(parents=True, exist_ok=True)

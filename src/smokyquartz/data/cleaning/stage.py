@@ -30,7 +30,7 @@ from smokyquartz.core.store.facts import (
     Json,
 )
 from smokyquartz.core.store.files import digest_json, link_or_copy
-from smokyquartz.core.store.stage import ShardTask, Stage, StageContext
+from smokyquartz.core.store.stage import Cutter, ShardPiece, ShardTask, Stage, StageContext
 from smokyquartz.core.text.kernel import view_strings
 from smokyquartz.data.cleaning.cleaner import Cleaner, CleanResult, audit_schema
 from smokyquartz.data.cleaning.erased import clean_without_erased
@@ -54,6 +54,7 @@ from smokyquartz.data.readers.kinds import InferredKinds, planned_kinds
 from smokyquartz.data.readers.shards import (
     SourcePlan,
     SourceShard,
+    cut_shard,
     plan_source,
     read_shard,
     skipped_input_name,
@@ -180,6 +181,11 @@ def clean_shard(args: _CleanShardArgs, folder: Path) -> CleanShardFacts:
     return facts
 
 
+def _cut_args(args: _CleanShardArgs) -> Iterator[ShardPiece[_CleanShardArgs]]:
+    for shard, size, is_last, buffer in cut_shard(args.shard):
+        yield ShardPiece(args._replace(shard=shard), size, is_last, buffer)
+
+
 def _rules_by_kind(policies: Mapping[str, CleaningPolicy]) -> dict[str, list[Json]]:
     return {kind: [*map(RULE_FORMAT.dump, policy.rules)] for kind, policy in policies.items()}
 
@@ -234,9 +240,9 @@ def _run(
             )
             settings = {"shard": shard.identity, **cleaner.settings}
             key = CacheKey("clean-part", VERSION, settings, inputs | inferred)
-            tasks.append(
-                ShardTask(key, _CleanShardArgs(shard, cleaner, erased, shard_kinds), shard.size)
-            )
+            args = _CleanShardArgs(shard, cleaner, erased, shard_kinds)
+            cutter = Cutter(_cut_args, shard.max_workers) if shard.max_workers else None
+            tasks.append(ShardTask(key, args, shard.size, cutter))
         return tasks
 
     # `top_share` needs the scores of the whole source, so a source that sets it is cleaned twice.

@@ -11,6 +11,7 @@ from typing import IO, NamedTuple
 
 from smokyquartz.core.errors import QuartzError
 from smokyquartz.core.recipe.data import SourceReadingConfig
+from smokyquartz.core.store.files import SpillBuffer
 from smokyquartz.data.readers import accounting, archives, tables, text_files, warc
 from smokyquartz.data.readers.accounting import SkippedFile, add_bytes
 from smokyquartz.data.readers.batches import RecordBatcher
@@ -160,9 +161,15 @@ class SourceReader:
     def at_limit(self) -> bool:
         return self.records == self._source.limit
 
-    def read(self, file: SourceFile, stream: IO[bytes], span: FileSpan) -> Iterator[None]:
+    def read(
+        self,
+        file: SourceFile,
+        stream: IO[bytes],
+        span: FileSpan,
+        unpacked: SpillBuffer | None = None,
+    ) -> Iterator[None]:
         """Read one span of a file, yielding after each chunk so that a batch can be taken."""
-        return self._read(file, stream, span, 0)
+        return self._read(file, stream, span, 0, unpacked)
 
     def pass_over(self, file: SourceFile) -> None:
         """Count a file that is not opened, because `limit` has been reached."""
@@ -170,7 +177,12 @@ class SourceReader:
         self._lose(accounting.BEYOND_LIMIT, file.size)
 
     def _read(
-        self, file: SourceFile, stream: IO[bytes], span: FileSpan, depth: int
+        self,
+        file: SourceFile,
+        stream: IO[bytes],
+        span: FileSpan,
+        depth: int,
+        unpacked: SpillBuffer | None = None,
     ) -> Iterator[None]:
         """Read a file or a member, inside `depth` archives.
 
@@ -180,7 +192,7 @@ class SourceReader:
         input_file, claimed, next_row = None, 0, span.first_row
         try:
             seekable = depth == 0 and stream.seekable()
-            input_file = InputFile(file.name, stream, seekable, span, self._source)
+            input_file = InputFile(file.name, stream, seekable, span, self._source, unpacked)
             format_name = detect_format(input_file)
             if reason := _skip_reason(input_file, format_name, file.explicit):
                 self.skipped.append(SkippedFile(file.name, reason, file.size))
@@ -230,11 +242,8 @@ class SourceReader:
         """Count a file's bytes that are in no record. `stop` is why it was not read to its end."""
         self.account["bytes"] += claimed + input_file.syntax_bytes
         add_bytes(self.account["overhead"], accounting.SYNTAX, input_file.syntax_bytes)
-        rest, span = input_file.bytes_read - claimed - input_file.syntax_bytes, input_file.span
-        if stop and (span.start or span.stop):
-            rest += max(span.size - input_file.bytes_read, 0)
-        elif stop:
-            rest += max(file.size - input_file.stored_position, 0)
+        rest = input_file.bytes_read - claimed - input_file.syntax_bytes
+        rest += input_file.unread_bytes(file.size) if stop else 0
         self._lose(stop or accounting.UNEXPLAINED, rest)
 
     def _lose(self, reason: str, size: int) -> None:

@@ -91,7 +91,10 @@ def is_system_error(error: BaseException) -> bool:
 
 
 class FileSpan(NamedTuple):
-    """A range of a file, in the unit that its format is split by: bytes, row groups or members."""
+    """A range of a file, in the unit that its format is split by: bytes, row groups or members.
+
+    The bytes of a compressed file count after decompression, except in a WARC.
+    """
 
     start: int
     stop: int | None  # None at the end of the file
@@ -110,23 +113,22 @@ class SplitPoint(NamedTuple):
     bytes_before: int
 
 
-def spans_from_split_points(points: Iterable[SplitPoint], size: int) -> list[FileSpan]:
-    """Cover a file with spans of about `size` bytes. The last point must be the file's end."""
-    starts, end = [SplitPoint(0, 0, 0)], SplitPoint(0, 0, 0)
+def spans_from_split_points(points: Iterable[SplitPoint], size: int) -> Iterator[FileSpan]:
+    """Cover a file with spans of about `size` bytes. The last point must be the file's end.
+
+    A span is yielded once a quarter of the next is known, so that the last one is never short.
+    """
+    start = end = SplitPoint(0, 0, 0)
+    cut: SplitPoint | None = None
     for end in points:
-        if end.bytes_before - starts[-1].bytes_before >= size:
-            starts.append(end)
-    if len(starts) > 1 and end.bytes_before - starts[-1].bytes_before < size / 4:
-        starts.pop()
-    return [
-        FileSpan(
-            start.position,
-            None if stop is end else stop.position,
-            start.rows_before + 1,
-            stop.bytes_before - start.bytes_before,
-        )
-        for start, stop in zip(starts, [*starts[1:], end], strict=True)
-    ]
+        if cut and end.bytes_before - cut.bytes_before >= size / 4:
+            length = cut.bytes_before - start.bytes_before
+            yield FileSpan(start.position, cut.position, start.rows_before + 1, length)
+            start, cut = cut, None
+        if not cut and end.bytes_before - start.bytes_before >= size:
+            cut = end
+    length = end.bytes_before - start.bytes_before
+    yield FileSpan(start.position, None, start.rows_before + 1, length)
 
 
 @dataclass

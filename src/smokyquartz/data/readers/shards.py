@@ -1,12 +1,13 @@
 """Plan a source as shards of about equal size, and read a shard as batches of records.
 
-Large files are split and small ones are grouped, by size alone.
+Large files are split and small ones are grouped, by size alone. A compressed stream has no points
+to seek to, so it is planned as one shard, which `cut_shard` divides as it decompresses it.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -16,7 +17,8 @@ from smokyquartz.core.errors import QuartzError
 from smokyquartz.core.recipe.data import READING_FORMAT, SourceReadingConfig
 from smokyquartz.core.store.digest_cache import DigestCache, file_stamp
 from smokyquartz.core.store.facts import Json
-from smokyquartz.core.store.files import digest_file, digest_json, hash_in_parallel
+from smokyquartz.core.store.files import SpillBuffer, digest_file, digest_json, hash_in_parallel
+from smokyquartz.core.store.stage import ShardPiece
 from smokyquartz.core.workers import report_progress
 from smokyquartz.data.readers.accounting import SkippedFile
 from smokyquartz.data.readers.files import SourceFile, SourceListing, list_source, wanted_split
@@ -25,11 +27,13 @@ from smokyquartz.data.readers.reader import FORMATS, SourceReader, detect_format
 from smokyquartz.data.readers.records import (
     DAMAGE_ERRORS,
     WHOLE_FILE,
+    DamagedFileError,
     FileSpan,
+    SplitPoint,
     spans_from_split_points,
 )
 from smokyquartz.data.readers.selection import FileFilter, compression_ratio
-from smokyquartz.data.readers.streams import InputFile
+from smokyquartz.data.readers.streams import InputFile, slice_blocks
 from smokyquartz.data.readers.summary import (
     ReaderNotes,
     check_listing,
@@ -40,8 +44,10 @@ from smokyquartz.data.readers.summary import (
 _MIN_SPLIT_COST = 4096  # opening a file takes about as long as reading this many bytes
 # Only these can be split from an index, without a full pass, which a remote file requires.
 INDEXED_FORMATS = ("parquet", "zip")
+# These are split by their position in the text, which a decompressor can find on its way.
+_STREAMED_FORMATS = ("json", "csv", "tsv", "doc", "lines", "paragraphs", "text")
 
-VERSION = 5  # raised whenever the same file and settings give other records
+VERSION = 6  # raised whenever the same file and settings give other records
 SHARD_BYTES = 16 * 2**20  # of text, roughly
 _TYPICAL_RECORD_BYTES = 4096
 
@@ -59,7 +65,10 @@ def whole_span(file: SourceFile) -> FileSpan:
 
 
 def split_file(file: SourceFile, source: SourceReadingConfig, size: int) -> list[FileSpan]:
-    """Split a file into spans of about `size` bytes, or return one span if it cannot be split."""
+    """Split a file into spans of about `size` bytes, or return one span if it cannot be split.
+
+    Return none if it is for `cut_shard` to split.
+    """
     with file.open() as stream:
         try:
             input_file = InputFile(file.name, stream, stream.seekable(), WHOLE_FILE, source)
@@ -67,8 +76,13 @@ def split_file(file: SourceFile, source: SourceReadingConfig, size: int) -> list
             can_split = name in INDEXED_FORMATS or not file.is_remote
             split_points = FORMATS[name].split_points
             if split_points and can_split and (input_file.random_access or name == "warc"):
-                spans = spans_from_split_points(split_points(input_file), size)
+                spans = list(spans_from_split_points(split_points(input_file), size))
                 return spans if spans[0].size else [whole_span(file)]
+            # `group_splits` gives a file of this size a shard of its own.
+            is_large = whole_span(file).size > 2 * size
+            is_text = name in _STREAMED_FORMATS and input_file.encoding == "utf-8"
+            if can_split and is_large and is_text and input_file.is_compressed:
+                return []
         except (*DAMAGE_ERRORS, MemoryError):
             pass  # reading the file will report what is wrong, and where
     return [whole_span(file)]
@@ -102,6 +116,9 @@ class SourceShard:
     reading: SourceReadingConfig = field(repr=False)
     splits: list[FileSplit]
     stamps: dict[str, str]  # file name -> its stamp when its digest was taken
+    # If it is for `cut_shard` to divide: about how many workers one decompressor can supply.
+    max_workers: int | None = None
+    unpacked: SpillBuffer | None = None  # its bytes, if `cut_shard` has decompressed them
 
 
 @dataclass(frozen=True)
@@ -164,7 +181,11 @@ def plan_source(
     scans = dict(
         zip([f.name for f in files], _scan_files(files, source, digest_cache), strict=True)
     )
-    splits = [FileSplit(file, span) for file in files for span in scans[file.name].spans]
+    splits = [
+        FileSplit(file, span)
+        for file in files
+        for span in scans[file.name].spans or [whole_span(file)]
+    ]
     # Only a single reader that starts at the first record can tell where `limit` falls.
     groups = [splits] if source.limit else group_splits(splits, SHARD_BYTES)
     readers = readers or digest_json([VERSION, list(known_layouts().items())])
@@ -178,7 +199,11 @@ def plan_source(
             identity["split"] = split
         stamps = {file.name: scans[file.name].stamp for file, _ in group}
         size = min(size, source.limit * _TYPICAL_RECORD_BYTES) if source.limit else size
-        shards.append(SourceShard(name, size, identity, source, group, stamps))
+        max_workers = None
+        if not scans[first := group[0].file.name].spans:
+            identity["piece_bytes"] = SHARD_BYTES
+            max_workers = 2 if first.lower().endswith(("bz2", "xz")) else 8
+        shards.append(SourceShard(name, size, identity, source, group, stamps, max_workers))
     inputs = {f"{name}/{file}": scan.digest for file, scan in scans.items()}
     for file in files:
         if not file.is_remote and not file.parts:
@@ -187,6 +212,46 @@ def plan_source(
             )
     inputs[f"the reading of {name}"] = digest_json([readers, list(scans)])
     return SourcePlan(settings | _hub_names(source), inputs, shards, skipped)
+
+
+def cut_shard(shard: SourceShard) -> Iterator[ShardPiece[SourceShard]]:
+    """Decompress a shard's one file, and yield its spans as shards that hold their own bytes.
+
+    After damage, or a record too large to hold, the rest of the file is one shard with no bytes.
+    Its reader decompresses the file again, and reports what it finds.
+    """
+    ((file, _),) = shard.splits
+    held = list[bytes]()  # the blocks since the last span
+    max_held, is_complete = 2 * SHARD_BYTES + shard.reading.max_record_bytes, False
+
+    def hold(block: bytes) -> None:
+        if sum(map(len, held)) > max_held:
+            raise DamagedFileError("a record is too large to hold")
+        held.append(block)
+
+    def split_points(input_file: InputFile) -> Iterator[SplitPoint]:
+        nonlocal is_complete
+        find_points = FORMATS[detect_format(input_file) or "text"].split_points
+        assert find_points
+        with suppress(*DAMAGE_ERRORS):
+            input_file.copy_blocks(hold)
+            yield from find_points(input_file)
+            is_complete = True
+
+    with _require_unchanged(file, shard.stamps[file.name]), file.open() as stream:
+        input_file, done = InputFile(file.name, stream, False, WHOLE_FILE, shard.reading), 0
+        for span in spans_from_split_points(split_points(input_file), SHARD_BYTES):
+            unpacked = None
+            if span.stop:
+                unpacked = SpillBuffer(list(slice_blocks(held, 0, span.stop - span.start)))
+                held[:] = slice_blocks(held, span.stop - span.start, None)
+            elif span.start and is_complete:
+                unpacked = SpillBuffer(held)
+            splits = [FileSplit(file, span if span.start or span.stop else whole_span(file))]
+            piece = replace(shard, splits=splits, max_workers=None, unpacked=unpacked)
+            share = input_file.stored_position / file.size if span.stop else 1
+            yield ShardPiece(piece, int(share * shard.size) - done, not span.stop, unpacked)
+            done = int(share * shard.size)
 
 
 def read_shard(
@@ -202,9 +267,11 @@ def read_shard(
             reader.pass_over(file)
             continue
         with _require_unchanged(file, shard.stamps[file.name]), file.open() as stream:
-            for _ in reader.read(file, stream, span):
+            for _ in reader.read(file, stream, span, shard.unpacked):
                 if reader.batcher.is_full:
                     yield reader.batcher.take_batch()
+                    if shard.unpacked:
+                        continue  # progress is reported for the whole file
                     fraction = 0 if span.start or span.stop else stream.tell() / max(file.size, 1)
                     limit = shard.reading.limit
                     report_progress(

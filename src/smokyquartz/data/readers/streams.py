@@ -26,6 +26,7 @@ from numpy.typing import NDArray
 from w3lib.encoding import html_body_declared_encoding
 
 from smokyquartz.core.recipe.data import SourceReadingConfig
+from smokyquartz.core.store.files import SpillBuffer
 from smokyquartz.core.text.kernel import Offsets
 from smokyquartz.data.readers.layouts import LayoutMatcher, layout_matcher
 from smokyquartz.data.readers.records import (
@@ -84,6 +85,17 @@ def read_blocks(file: IO[bytes], length: int | None = None) -> ByteBlocks:
         yield block
 
 
+def slice_blocks(blocks: Iterable[bytes], start: int, stop: int | None) -> ByteBlocks:
+    """Yield the bytes from `start` to `stop` of the blocks, counted as if they were joined."""
+    position = 0
+    for block in blocks:
+        if position + len(block) > start:
+            yield block[max(start - position, 0) : stop and stop - position]
+        position += len(block)
+        if stop and position >= stop:
+            return
+
+
 class BlockFile(io.RawIOBase):
     """A readable file over an iterator of blocks, for libraries that need a file object."""
 
@@ -105,7 +117,8 @@ class InputFile:
 
     `head` is the file's first block after decompression, from which the format is detected.
     `bytes_read` is measured on the stream, and the format's reader says what each byte was: part
-    of a record, by `SizedRecords`, or else `syntax_bytes`.
+    of a record, by `SizedRecords`, or else `syntax_bytes`. `unpacked` has the span's bytes, if they
+    have been decompressed already.
     """
 
     def __init__(
@@ -115,8 +128,11 @@ class InputFile:
         seekable: bool,
         span: FileSpan,
         source: SourceReadingConfig,
+        unpacked: SpillBuffer | None = None,
     ) -> None:
         self.name, self.file, self.span, self.source = name, file, span, source
+        self._unpacked = unpacked
+        self._is_in_order = not (span.start or span.stop)  # whether it is read from the start
         self.max_record_bytes = source.max_record_bytes
         self.matcher: LayoutMatcher = layout_matcher(source.text, source.url, source.likes)
         self.bytes_read = self.syntax_bytes = self._unpacked_from = 0
@@ -124,7 +140,8 @@ class InputFile:
         # Every shard of a Parquet file reads its head, and only for the magic number.
         first = file.read(_FEED_BYTES if name.endswith(".parquet") else BLOCK_BYTES)
         self._decompressor = _detect_decompressor(first)
-        self.random_access = seekable and not self._decompressor
+        self.is_compressed = bool(self._decompressor)
+        self.random_access = seekable and not self.is_compressed
         self._rest = self._decompressed(chain([first], raw_blocks))
         self.head = next(self._rest)
 
@@ -143,6 +160,12 @@ class InputFile:
     def stored_position(self) -> int:
         """How many of the stored bytes of a whole file have been taken in."""
         return self._unpacked_from if self._decompressor else self.file.tell()
+
+    def unread_bytes(self, file_size: int) -> int:
+        """Count the span's bytes that were not reached: as stored, unless its size is known."""
+        if self._is_in_order and self.span.stop is None:
+            return max(file_size - self.stored_position, 0)
+        return max(self.span.size - self.bytes_read, 0)
 
     @cached_property
     def encoding(self) -> str:
@@ -175,7 +198,7 @@ class InputFile:
         return len(BOM_UTF8) if self.text_head.startswith(BOM_UTF8) else 0
 
     def blocks(self) -> ByteBlocks:
-        """Return the decompressed blocks of the span, which must be measured in bytes."""
+        """Return the decompressed blocks of a span that is measured in stored bytes."""
         start, stop = self.span.start, self.span.stop
         if start == 0 and stop is None:
             return chain([self.head], self._rest)
@@ -184,12 +207,30 @@ class InputFile:
 
     def text_blocks(self, start: int) -> ByteBlocks:
         """Return the span as UTF-8. A file's first span begins at offset `start` of `text_head`."""
-        blocks = self.counted(self._as_utf8(self.blocks()))
+        blocks = self._unpacked_blocks() if self.is_compressed else self.blocks()
+        blocks = self.counted(self._as_utf8(blocks))
         if self.span.start:
             return blocks
         first = next(blocks, b"")
         self.syntax_bytes += min(start, len(first))
         return chain([first[start:]], blocks)
+
+    def _unpacked_blocks(self) -> ByteBlocks:
+        """Return the blocks of a span that is measured in decompressed bytes."""
+        if self._unpacked:
+            return self._unpacked.read()
+        self._is_in_order = True
+        return slice_blocks(chain([self.head], self._rest), self.span.start, self.span.stop)
+
+    def copy_blocks(self, keep: Callable[[bytes], None]) -> None:
+        """Pass the head to `keep`, and each later block when it is read."""
+
+        def copied(block: bytes) -> bytes:
+            keep(block)
+            return block
+
+        keep(self.head)
+        self._rest = map(copied, self._rest)
 
     def counted(self, blocks: ByteBlocks) -> ByteBlocks:
         """Pass blocks on, and add them to `bytes_read`."""
@@ -311,20 +352,20 @@ def _detect_decompressor(head: bytes) -> Callable[[], Any] | None:
 
 
 def _decompress(blocks: ByteBlocks, new_decompressor: Callable[[], Any]) -> ByteBlocks:
-    """Yield the decompressed data in blocks of at least `BLOCK_BYTES`.
+    """Yield the decompressed data in blocks of `BLOCK_BYTES`, as a plain file is read.
 
-    The data before any corruption is yielded before the error is raised, so that the message can
-    name the last good row.
+    Split points follow the blocks, so those must not depend on the library. The data before any
+    corruption is yielded before the error is raised, so that the message names the last good row.
     """
     pieces: list[bytes] = []
     size = 0
     try:
         for piece in _decompress_members(blocks, new_decompressor):
-            pieces.append(piece)
+            pieces.append(piece[: (room := BLOCK_BYTES - size)])
             size += len(piece)
             if size >= BLOCK_BYTES:
                 yield b"".join(pieces)
-                pieces, size = [], 0
+                pieces, size = [piece[room:]], size - BLOCK_BYTES
     except _DECOMPRESSION_ERRORS as error:
         if is_system_error(error):
             raise

@@ -126,7 +126,7 @@ def _link_artifact(artifact: Artifact[Any, Any], target: Run) -> None:
 
 def raw_file_paths(run: Run, key: CacheKey) -> Iterator[Path | None]:
     """Yield where each raw file of a clean stage was read. None stands for a remote one."""
-    return (run.digest_cache.location(f"{n} {digest}") for n, digest in _raw_files(key).items())
+    return (run.digest_cache.location(n, digest) for n, digest in _raw_files(key).items())
 
 
 def _raw_files(key: CacheKey) -> dict[str, str]:
@@ -143,7 +143,7 @@ def _lost_files(run: Run, old: CacheKey, present: CacheKey | None) -> Mapping[st
 
     def is_available(name: str, digest: str) -> bool:
         known = {name, names.get(digest, name)}
-        paths = [*filter(None, (run.digest_cache.location(f"{n} {digest}") for n in known))]
+        paths = [*filter(None, (run.digest_cache.location(n, digest) for n in known))]
         for path in paths:
             with suppress(OSError):
                 if run.digest_cache.digest(path) == digest:

@@ -257,7 +257,7 @@ def _check_folder(run: Run, cleaned: CleanArtifact, name: str, record: str) -> N
         return
     file = in_source.rpartition(":")[0].partition("!")[0]
     label = f"{source}/{file}"
-    location = run.digest_cache.location(f"{label} {cleaned.cache_key.inputs.get(label)}")
+    location = run.digest_cache.location(label, cleaned.cache_key.inputs.get(label, ""))
     if not str(location).endswith(f"/{folder}/{file}"):
         raise UnknownRecordError(
             f"No record is known to come from {name}. If you mean {record}, give that id."

@@ -26,6 +26,7 @@ from reading_support import (
 
 from smokyquartz import QuartzError
 from smokyquartz.core.recipe import Source
+from smokyquartz.core.store import digest_cache
 from smokyquartz.core.store.digest_cache import DigestCache
 from smokyquartz.data.readers import batches, shards
 from smokyquartz.data.readers.shards import plan_source, read_shard
@@ -165,7 +166,7 @@ def test_a_second_plan_opens_no_file(tmp_path, small_shards, monkeypatch):
     source, memo = Source(path=str(save(tmp_path / "a.jsonl", json_lines(MANY)))), DigestCache()
     first = plan_source("s", source, tmp_path, memo)
     monkeypatch.setattr(shards, "split_file", None)
-    monkeypatch.setattr(shards, "digest_file", None)
+    monkeypatch.setattr(digest_cache, "digest_file", None)
     assert plan_source("s", source, tmp_path, memo) == first
 
 

@@ -19,15 +19,21 @@ File = TypeVar("File")
 Result = TypeVar("Result")
 
 _HASH_THREADS = 8
+_HASH_BLOCK_BYTES = 2**20
 _MIN_THREADED_BYTES = 2**20  # a smaller file is hashed faster than it is handed to a thread
 
 _encode_sorted = json.JSONEncoder(sort_keys=True).encode
 
 
-def digest_file(path: Path) -> str:
+def digest_file(path: str | Path) -> str:
     """Return the SHA-256 of a file's content, in hexadecimal."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    # `hashlib.file_digest` clears a buffer that takes longer than a small file, and its short
+    # reads keep a thread waiting for the GIL.
+    digest = hashlib.sha256()
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+        while block := file.read(_HASH_BLOCK_BYTES):
+            digest.update(block)
+    return digest.hexdigest()
 
 
 def digest_json(value: object) -> str:

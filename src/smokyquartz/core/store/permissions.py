@@ -7,6 +7,7 @@ what dedup removes, so others may read them only if they may read the raw files.
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from smokyquartz.core.errors import QuartzError
@@ -36,20 +37,29 @@ def follow_umask(path: Path) -> None:
     probe.unlink()
 
 
-def is_world_readable(file: Path, run: Path) -> bool:
-    """Test whether everyone who can reach the folder `run` can read `file`."""
+def _are_world_readable(files: Iterable[Path | None], run: Path) -> bool:
+    """Test whether everyone who can reach the folder `run` can read all these files."""
+
+    @cache  # a corpus may have a million files, in far fewer folders
+    def is_open(folder: str) -> bool:
+        path = Path(folder).resolve()
+        folders = (f for f in [path, *path.parents] if not run.is_relative_to(f))
+        return all(_mode(f) & stat.S_IXOTH for f in folders)
+
+    def is_readable(file: Path) -> bool:
+        if stat.S_ISLNK(mode := file.lstat().st_mode):
+            mode = (file := file.resolve()).stat().st_mode
+        return bool(mode & stat.S_IROTH) and is_open(str(file).rpartition("/")[0] + "/")
+
     try:
-        file = file.resolve()
-        folders = (folder for folder in file.parents if not run.is_relative_to(folder))
-        return bool(_mode(file) & stat.S_IROTH) and all(_mode(f) & stat.S_IXOTH for f in folders)
+        return all(file and is_readable(file) for file in files)
     except OSError:
         return False
 
 
 def share_cleaned_text(run: Path, shards: Iterable[Path], raw: Iterable[Path | None]) -> None:
     """Let the cleaned text of these shards follow the umask, if all raw files are public."""
-    run = run.resolve()
-    if all(file and is_world_readable(file, run) for file in raw):
+    if _are_world_readable(raw, run.resolve()):
         for shard in shards:
             for file in shard.glob(f"{CLEANED_FOLDER}/*"):
                 _set_mode(file, _mode(shard / "manifest.json"))

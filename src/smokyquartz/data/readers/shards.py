@@ -17,7 +17,7 @@ from smokyquartz.core.errors import QuartzError
 from smokyquartz.core.recipe.data import READING_FORMAT, SourceReadingConfig
 from smokyquartz.core.store.digest_cache import DigestCache, file_stamp
 from smokyquartz.core.store.facts import Json
-from smokyquartz.core.store.files import SpillBuffer, digest_file, digest_json, hash_in_parallel
+from smokyquartz.core.store.files import SpillBuffer, digest_json, hash_in_parallel
 from smokyquartz.core.store.stage import ShardPiece
 from smokyquartz.core.workers import report_progress
 from smokyquartz.data.readers.accounting import SkippedFile
@@ -208,7 +208,7 @@ def plan_source(
     for file in files:
         if not file.is_remote and not file.parts:
             digest_cache.record_location(
-                f"{name}/{file.name} {scans[file.name].digest}", file.location
+                f"{name}/{file.name}", scans[file.name].digest, file.location
             )
     inputs[f"the reading of {name}"] = digest_json([readers, list(scans)])
     return SourcePlan(settings | _hub_names(source), inputs, shards, skipped)
@@ -319,10 +319,8 @@ def _scan_file(
         if file.is_remote:
             return digest_json(stamp) if file.parts else stamp
         if file.parts:
-            return digest_json(
-                [_digest_path(p, file_stamp(p), digest_cache) for p in file.locations]
-            )
-        return _digest_path(file.location, stamp, digest_cache)
+            return digest_json([digest_cache.digest_at(p, file_stamp(p)) for p in file.locations])
+        return digest_cache.digest_at(file.location, stamp)
 
     if source.limit or whole_span(file).size <= SHARD_BYTES:
         return _FileScan(stamp, digest(), [whole_span(file)])
@@ -343,10 +341,6 @@ def _scan_file(
             lambda: split_file(file, source, SHARD_BYTES),
         )
     return _FileScan(stamp, future.result(), [FileSpan(*span) for span in spans])
-
-
-def _digest_path(path: str, stamp: str, digest_cache: DigestCache) -> str:
-    return digest_cache.get_or_compute(f"sha256 {path}", stamp, lambda: digest_file(Path(path)))
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from smokyquartz.core.text.kernel import Offsets, StringBuffer, UInt32Array, kernel, prefetch
+from smokyquartz.core.text.kernel import Offsets, StringBuffer, UInt32Array, inline_loop, kernel
 from smokyquartz.core.text.spans import Spans, read_spans
 from smokyquartz.data.forest import Floats, Forest
 from smokyquartz.data.quality.ngram_model import HashedNgrams, hash_ngrams
@@ -28,6 +28,7 @@ GRADE, SPAM, LOG_ODDS, IDF = range(4)
 BUCKET_SHIFT = 1  # the table has half as many buckets as `hash_ngrams` gives
 STEP = 1 / 12  # of `LOG_ODDS` and `IDF`; the trees need no scale for the others
 NgramTable = NDArray[np.int8]  # [buckets, 4]
+Ints = NDArray[np.int32]
 
 SHAPE_SIGNALS = (
     *("units", "han", "letters", "letters_and_digits", "digits", "capitals", "symbols", "rare_han"),
@@ -131,68 +132,99 @@ def judge_features(ngrams: HashedNgrams, table: NgramTable, shape: Floats) -> Fl
     """Return the trees' input: the features of each text's n-grams, and then `shape`."""
     features = np.empty((len(shape), _NUM_NGRAM_FEATURES + shape.shape[1]), np.float32)
     features[:, _NUM_NGRAM_FEATURES:] = shape
-    _ngram_features(ngrams.buckets, ngrams.offsets, table, _INCREMENTS, features)
+    buckets, offsets = ngrams.buckets.ravel(), 2 * ngrams.offsets
+    work = np.empty((3, np.diff(offsets).max(initial=0)), np.int32)
+    entries = table.ravel().view("<i4")
+    _ngram_features(buckets, offsets, entries, _INCREMENTS, work, features)
     return features
 
 
 @kernel
 def _ngram_features(
-    buckets: UInt32Array, offsets: Offsets, table: NgramTable, increments: Floats, out: Floats
+    buckets: UInt32Array, offsets: Offsets, table: Ints, increments: Floats, work: Ints, out: Floats
 ) -> None:
-    """Write each text's linear scores, its most spam-like stretches, and how its rare terms repeat.
+    """Write the features of each text's n-grams. Each unit has two: its unigram and its bigram.
+
+    Short loops are faster than one long one here, which would run out of registers.
+    """
+    entries, counts, distances = work[0], work[1], work[2]
+    recent = np.full(_RECENT_SLOTS, -1, np.int64)  # place << 32 | bucket << 8 | count
+    for text in range(len(offsets) - 1):
+        start, size = offsets[text], offsets[text + 1] - offsets[text]
+        own = buckets[start : start + size]
+        for i in range(np.uint64(size)):
+            entries[i] = table[own[i] >> np.uint32(BUCKET_SHIFT)]
+        # There is no branch, because the CPU cannot predict whether an n-gram has been seen.
+        for i in range(np.uint64(size)):
+            bucket, place = np.int64(own[i]) >> BUCKET_SHIFT, (start + np.int64(i)) >> 1
+            slot = np.uint64(bucket & (_RECENT_SLOTS - 1))
+            last = recent[slot]
+            seen = (last >> 8 & 0xFFFFFF == bucket) & (last >> 32 >= start >> 1)
+            counts[i] = count = min(seen * ((last & 0xFF) + 1), 0xFF)
+            distances[i], recent[slot] = place - (last >> 32), place << 32 | bucket << 8 | count
+        _score_features(entries[:size], counts, increments, out[text])
+        _count_features(entries[:size], counts, distances, out[text])
+
+
+@inline_loop
+def _column(entry: int, column: int) -> np.int32:
+    """Read one 8-bit column from a row of the table."""
+    return np.int32(np.int8(entry >> 8 * column))
+
+
+@inline_loop
+def _score_features(entries: Ints, counts: Ints, increments: Floats, row: Floats) -> None:
+    """Write a text's linear scores, and its most spam-like stretches.
 
     Keywords that are spliced into a fluent text hardly move its linear score, so the peaks of
-    moving sums find them. Stitched passages share no rare terms, and stuffed ones share too many.
-    The loop has no branch, because the CPU cannot predict whether an n-gram has been seen.
+    moving sums find them.
     """
-    recent_bucket = np.zeros(_RECENT_SLOTS, np.uint32)
-    recent_place = np.full(_RECENT_SLOTS, -1, np.int32)
-    recent_count = np.zeros(_RECENT_SLOTS, np.uint8)
-    zero, ahead, last = np.float32(0), np.uint64(16), np.uint64(len(buckets) - 1)
-    for text in range(len(offsets) - 1):
-        start, end = offsets[text], offsets[text + 1]
-        grade = spam = squares = short = long = linear = zero
-        short_peak = long_peak = linear_peak = zero
-        distinct = log_odds = spam_terms = idf_sum = 0
-        rare = repeats = near = far = most = 0
-        for place in range(np.uint64(start), np.uint64(end)):
-            evidence = weight = 0
-            for n in range(2):
-                bucket = buckets[place, n] >> np.uint32(BUCKET_SHIFT)
-                prefetch(table, 4 * (buckets[min(place + ahead, last), n] >> BUCKET_SHIFT))
-                slot = bucket & np.uint32(_RECENT_SLOTS - 1)
-                distance = int(np.int64(place) - recent_place[slot])
-                seen = int((recent_bucket[slot] == bucket) & (recent_place[slot] >= start))
-                count = np.uint8(min(seen * (recent_count[slot] + 1), 255))
-                recent_bucket[slot], recent_place[slot], recent_count[slot] = bucket, place, count
+    grade = spam = squares = short = long = linear = np.float32(0)
+    short_peak = long_peak = linear_peak = np.float32(0)
+    for unit in range(len(entries) // 2):
+        evidence = weight = np.int32(0)
+        for n in range(2):
+            entry, count = entries[np.uint64(2 * unit + n)], counts[np.uint64(2 * unit + n)]
+            step, square_step = increments[np.uint32(count), 0], increments[np.uint32(count), 1]
+            odds, idf = _column(entry, LOG_ODDS), _column(entry, IDF)
+            grade += step * np.float32(_column(entry, GRADE))
+            spam += step * np.float32(_column(entry, SPAM))
+            squares += square_step * np.float32(idf * idf)
+            evidence += max(odds, np.int32(0)) * odds
+            weight += _column(entry, SPAM)
+        # Exponential moving sums, over about 8 and 64 units. The 1 keeps them from denormals.
+        short = short * np.float32(7 / 8) + np.float32(evidence + 1)
+        long = long * np.float32(63 / 64) + np.float32(evidence + 1)
+        linear = linear * np.float32(63 / 64) + np.float32(weight)
+        short_peak, long_peak = max(short_peak, short), max(long_peak, long)
+        linear_peak = max(linear_peak, linear)
+    norm = np.sqrt(squares + 1)
+    row[0], row[1] = grade / norm, spam / norm
+    row[2], row[3], row[4] = short_peak, long_peak, linear_peak
 
-                odds, idf = int(table[bucket, LOG_ODDS]), int(table[bucket, IDF])
-                grade += increments[count, 0] * np.float32(table[bucket, GRADE])
-                spam += increments[count, 0] * np.float32(table[bucket, SPAM])
-                squares += increments[count, 1] * np.float32(idf * idf)
-                evidence += max(odds, 0) * odds
-                weight += table[bucket, SPAM]
-                distinct += 1 - seen
-                log_odds += (1 - seen) * odds
-                spam_terms += (1 - seen) & (odds > _SPAM_LOG_ODDS)
-                idf_sum += idf
-                rarity = max(idf - _COMMON_IDF, 0)
-                rare += rarity
-                repeats += seen * rarity
-                near += seen * rarity * (distance <= _NEAR)
-                far += seen * rarity * (distance > _FAR)
-                most = max(most, int(count) * rarity)
-            # Exponential moving sums, over about 8 and 64 units. The 1 keeps them from denormals.
-            short = short * np.float32(7 / 8) + np.float32(evidence + 1)
-            long = long * np.float32(63 / 64) + np.float32(evidence + 1)
-            linear = linear * np.float32(63 / 64) + np.float32(weight)
-            short_peak, long_peak = max(short_peak, short), max(long_peak, long)
-            linear_peak = max(linear_peak, linear)
-        norm, terms, total = np.sqrt(squares + 1), distinct + 1, 2 * (end - start) + 1
-        row = out[text]
-        row[0], row[1] = grade / norm, spam / norm
-        row[2], row[3], row[4] = short_peak, long_peak, linear_peak
-        row[5], row[6] = log_odds / terms, spam_terms / np.sqrt(terms)
-        row[7], row[8] = idf_sum / total, distinct / total
-        row[9], row[10], row[11] = repeats / (rare + 1), near / (rare + 1), far / (rare + 1)
-        row[12], row[13] = most / (rare + 1), most
+
+@inline_loop
+def _count_features(entries: Ints, counts: Ints, distances: Ints, row: Floats) -> None:
+    """Write the log-odds of a text's distinct terms, and how its rare terms repeat.
+
+    Stitched passages share no rare terms, and stuffed ones share too many. The sums are kept to 32
+    bits, so that SIMD takes twice as many at once.
+    """
+    zero = np.int32(0)
+    distinct = log_odds = spam_terms = idf_sum = rare = repeats = near = far = most = zero
+    for i in range(np.uint64(len(entries))):
+        odds, idf, is_new = _column(entries[i], LOG_ODDS), _column(entries[i], IDF), counts[i] == 0
+        rarity = max(np.int32(idf - _COMMON_IDF), zero)
+        repeated = zero if is_new else rarity
+        distinct = np.int32(distinct + is_new)
+        log_odds = np.int32(log_odds + (odds if is_new else zero))
+        spam_terms = np.int32(spam_terms + (is_new & (odds > _SPAM_LOG_ODDS)))
+        idf_sum, rare = np.int32(idf_sum + idf), np.int32(rare + rarity)
+        repeats, most = np.int32(repeats + repeated), max(most, np.int32(counts[i] * rarity))
+        near = np.int32(near + (repeated if distances[i] <= _NEAR else zero))
+        far = np.int32(far + (repeated if distances[i] > _FAR else zero))
+    terms, total = distinct + 1, len(entries) + 1
+    row[5], row[6] = log_odds / terms, spam_terms / np.sqrt(terms)
+    row[7], row[8] = idf_sum / total, distinct / total
+    row[9], row[10], row[11] = repeats / (rare + 1), near / (rare + 1), far / (rare + 1)
+    row[12], row[13] = most / (rare + 1), most

@@ -66,6 +66,13 @@ ON_A_RUN = {
         "leakage('run', 'questions.jsonl', loss=False)",
     ),
     "trace": Case(f"trace run '{TEXT}'", f"trace('run', '{TEXT}')"),
+    "search": Case("search run function list", "search('run', 'function list')"),
+    "attribute": Case(
+        "attribute run --prompt The --text ' function'",
+        "attribute('run', 'The', ' function')",
+        "torch",
+    ),
+    "compare": Case("compare run@base run@chat", "compare(['run@base', 'run@chat'])", "torch"),
     "why": Case("why run chat.jsonl:3", "why('run', 'chat.jsonl:3')"),
     "batch": Case("batch run --step 3", "batch('run', step=3)"),
     "verify": Case("verify run", "verify('run')", "SHA-256"),
@@ -74,6 +81,11 @@ ON_A_RUN = {
     "export": Case(
         "export run --format megatron --out out", "export('run', 'out', format='megatron')"
     ),
+    "export-gguf": Case(
+        "export run --format gguf --out out", "export('run', 'out', format='gguf')"
+    ),
+    "copy": Case("copy run out", "copy('run', 'out')"),
+    "erase": Case("erase run chat.jsonl:3", "erase('run', 'chat.jsonl:3')"),
     "gc": Case("gc run", "gc('run')"),
     "tokenizer-split": Case(f"tokenizer split run '{TEXT}'", f"split_text('run', '{TEXT}')"),
     "tokenizer-compare": Case("tokenizer compare raw -t run", "compare_tokenizers(['run'], 'raw')"),

@@ -40,6 +40,20 @@ def test_problems_show_before_cleaning_and_not_after(tmp_path):
     assert [problem.documents for problem in after.problems.values()] == [0] * 5
 
 
+def test_a_rule_s_example_is_the_offending_passage_unless_that_is_private():
+    damage = "The lamp in the old tower \ufffd\ufffd\ufffd\ufffd\ufffd\ufffd was lit."
+    records = [{"text": f"{PROSE[0]} " * 3 + f"\n{damage * 9}", "url": "https://a.org/page"}]
+
+    def examples(**settings):
+        (profile,) = inspect(iter(records), progress=False, **settings).sources.values()
+        return profile.rules["garbled"].example.text, profile.problems["garbled text"].example.text
+
+    assert all(damage in example for example in examples())
+    records.append({"text": damage * 2, "url": "https://blocked.org/page"})
+    records += [records[0]] * 3
+    assert examples(block_urls=["blocked.org"]) == ("", "")
+
+
 def test_a_list_is_sampled_throughout_and_a_stream_from_its_start():
     texts = [PROSE[0]] * 500 + [PROSE[1]] * 500
     found = inspect({"list": texts, "stream": iter(texts)}, sample=100, progress=False).sources

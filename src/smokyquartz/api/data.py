@@ -32,6 +32,7 @@ from smokyquartz.data.inspection.starter_recipe import draft_recipe, local_compu
 from smokyquartz.data.readers.objects import stream_files, stream_objects
 from smokyquartz.data.readers.remote import is_url
 from smokyquartz.reporting.comparison import render_comparison
+from smokyquartz.reporting.offending_passages import offending_text
 
 
 def clean(
@@ -143,7 +144,7 @@ def inspect(
         recipe = recipe_from_sources(sources, quality)
         with show_progress(progress):
             scorer = load_or_train_scorer(recipe)
-            profiles = profile_sources(recipe, sample, scorer)
+            profiles = profile_sources(recipe, sample, offending_text, scorer)
     facts = scorer.facts if scorer else None
     if html:
         write_output(user_path(html), render_comparison(profiles, facts), "--html", is_our_page)
@@ -182,7 +183,7 @@ def init(
     ):
         recipe = recipe_from_sources(sources, None)
         model = None if start is None else describe_published_model(str(start), recipe, out.parent)
-        profiles = profile_sources(recipe, DEFAULT_SAMPLE_SIZE)
+        profiles = profile_sources(recipe, DEFAULT_SAMPLE_SIZE, offending_text)
     if empty := [name for name, profile in profiles.items() if not profile.kept_text]:
         raise QuartzError(
             f"Cleaning would keep nothing of '{empty[0]}', mostly by the rule "

@@ -67,6 +67,11 @@ def offending_passages(
     ]
 
 
+def offending_text(rule: str, text: str, language: str | None) -> str:
+    """Return one text's offending passage as a plain string."""
+    return "".join(part.text for part in offending_passages([rule], [text], [language])[0])
+
+
 def _tidy(parts: list[PassagePart], whole: str) -> list[PassagePart]:
     """Drop blank lines, and add an ellipsis at each end that is not an end of the whole text."""
     if not (shown := "".join(part.text for part in parts)):

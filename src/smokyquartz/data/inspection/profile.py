@@ -5,9 +5,10 @@ Excerpts have their personal data masked, because a page that shows them may be 
 
 import re
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +22,7 @@ from smokyquartz.data.cleaning.cleaner import Cleaner
 from smokyquartz.data.cleaning.edit_buffer import EditBuffer
 from smokyquartz.data.cleaning.edits import apply_edits
 from smokyquartz.data.cleaning.pii import mask_text
-from smokyquartz.data.cleaning.redaction import private_rows
+from smokyquartz.data.cleaning.redaction import private_rows, private_texts, repeats_private_text
 from smokyquartz.data.cleaning.scoring import refuse_unscored
 from smokyquartz.data.cleaning.signals import compute_signals
 from smokyquartz.data.quality.scorer import QualityScorer, build_ranking
@@ -113,12 +114,17 @@ class SourceProfile:
     examples: list[DocumentExcerpt]
 
 
+# From a rule, a text that fails it and the text's language, to the passage that shows why.
+PassageFinder = Callable[[str, str, str | None], str]
+_WithExample = TypeVar("_WithExample", ProblemStats, RuleImpact)
+
+
 def profile_sources(
-    recipe: Recipe, documents: int, scorer: QualityScorer | None = None
+    recipe: Recipe, documents: int, find_passage: PassageFinder, scorer: QualityScorer | None = None
 ) -> dict[str, SourceProfile]:
     """Sample up to `documents` records of each source, clean them in memory, and profile them."""
     return {
-        name: _profile_source(name, source, recipe.folder, documents, scorer)
+        name: _profile_source(name, source, recipe.folder, documents, find_passage, scorer)
         for name, source in recipe.sources.items()
     }
 
@@ -140,7 +146,12 @@ def describe_scorer(facts: Json | None) -> Iterator[str]:
 
 
 def _profile_source(
-    name: str, source: Source, folder: Path, documents: int, scorer: QualityScorer | None
+    name: str,
+    source: Source,
+    folder: Path,
+    documents: int,
+    find_passage: PassageFinder,
+    scorer: QualityScorer | None,
 ) -> SourceProfile:
     cleaner = Cleaner(name, source, folder)
     cleaner.prepare()
@@ -155,6 +166,7 @@ def _profile_source(
         kept, _, audit = cleaner.clean(records)
     private = private_rows(records["text"], audit, source.functions)
     records = records.append_column("private", pa.array(private))  # these are never quoted
+    unquotable = private_texts(audit, source.functions)
     readable = records["fault"].is_null()
     lengths = pc.utf8_length(records["text"].filter(readable)).to_numpy()
     lengths = lengths if len(lengths) else np.zeros(1)
@@ -176,8 +188,8 @@ def _profile_source(
         languages=_shares(audit["language"].filter(readable)),
         length_percentiles={str(p): int(np.percentile(lengths, p)) for p in _LENGTH_PERCENTILES},
         length_shares=(bins / len(lengths)).tolist(),
-        problems=_find_problems(records),
-        rules=_rule_impacts(records, audit, sizes),
+        problems=_without_repeats(_find_problems(records), unquotable),
+        rules=_without_repeats(_rule_impacts(records, audit, sizes, find_passage), unquotable),
         scores=_summarize_scores(records, audit),
         kept_documents=len(kept) / len(records),
         kept_text=float(kept_sizes.sum() / max(sizes.sum(), 1)) * read_share,
@@ -195,6 +207,19 @@ def _make_excerpt(records: pa.RecordBatch, row: int, text: str) -> DocumentExcer
     text = mask_text(text)
     cut = text[:_EXCERPT_CHARACTERS] + ("…" if text[_EXCERPT_CHARACTERS:] else "")
     return DocumentExcerpt(records["id"][row].as_py(), cut)
+
+
+def _without_repeats(stats: dict[str, _WithExample], private: pa.Array) -> dict[str, _WithExample]:
+    """Blank the examples that repeat private text. `private_rows` sees only a record's prefix."""
+    texts = [item.example.text if item.example else "" for item in stats.values()]
+    return {
+        name: replace(item, example=replace(item.example, text=""))
+        if repeats and item.example
+        else item
+        for (name, item), repeats in zip(
+            stats.items(), repeats_private_text(texts, [private]), strict=True
+        )
+    }
 
 
 def _summarize_scores(records: pa.RecordBatch, audit: pa.RecordBatch) -> ScoreSummary | None:
@@ -258,7 +283,10 @@ def _shares(names: pa.Array, weights: list[int] | None = None) -> dict[str, floa
 
 
 def _rule_impacts(
-    records: pa.RecordBatch, audit: pa.RecordBatch, sizes: NDArray[np.int32]
+    records: pa.RecordBatch,
+    audit: pa.RecordBatch,
+    sizes: NDArray[np.int32],
+    find_passage: PassageFinder,
 ) -> dict[str, RuleImpact]:
     """Return the impact of each rule that any document fails, most frequent first."""
     failing: dict[str, list[int]] = {}
@@ -267,11 +295,16 @@ def _rule_impacts(
         # A read error and a user's rule appear only in `rule`, and not in `failed`.
         for rule in dict.fromkeys([reason, *failed] if reason else []):
             failing.setdefault(rule, []).append(row)
+
+    def example(rule: str, row: int) -> DocumentExcerpt:
+        text = audit["text"][row].as_py() or records["text"][row].as_py()
+        return _make_excerpt(records, row, find_passage(rule, text, audit["language"][row].as_py()))
+
     return {
         rule: RuleImpact(
             len(rows) / len(records),
             float(sizes[rows].sum() / max(sizes.sum(), 1)),
-            document_excerpt(records, rows[len(rows) // 2]),
+            example(rule, rows[len(rows) // 2]),
         )
         for rule, rows in sorted(failing.items(), key=lambda item: -len(item[1]))
     }

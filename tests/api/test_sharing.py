@@ -4,6 +4,7 @@ import json
 import shutil
 import tarfile
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -329,6 +330,23 @@ def test_an_interrupted_erasure_stops_builds_and_is_finished_by_the_same_command
     erase("a.jsonl:1")
     assert holders("run", *needles) == []
     verified("run")
+
+
+def test_an_erasure_that_stops_after_its_rewrites_leaves_no_edited_file(monkeypatch):
+    Path("run/edited").mkdir()
+    Path("run/edited/notes.txt").write_text(LETTER)
+    with monkeypatch.context() as patch:
+        patch.setattr(sharing, "_publish", Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            erase("a.jsonl:1")
+    erase("a.jsonl:1")
+    assert holders("run", PHRASE) == []
+
+
+def test_a_damaged_proof_is_not_passed_over():
+    Path("run/store/proof/0").mkdir(parents=True)
+    with pytest.raises(QuartzError, match="cannot be searched"):
+        erase("a.jsonl:1")
 
 
 def test_a_run_of_format_1_is_copied_and_erased_with_its_earlier_model(monkeypatch):

@@ -207,10 +207,12 @@ def erase(
                 finished=False,
             )
             write_erasures(store, [*finished, entry])
-            for rewrite in rewrites:
-                apply_rewrite(store, rewrite)
+            # These go first: once the records are blank, a second attempt could not find them.
             for address in deletions:
                 store.delete(address)
+            eraser.erase_edited(apply=True)
+            for rewrite in rewrites:
+                apply_rewrite(store, rewrite)
             _publish(target, "report" in target.record["current"])
             edited = sorted({*edited, *eraser.erase_edited(apply=True)})
             write_erasures(store, [*finished, entry | {"finished": True}])

@@ -115,6 +115,7 @@ class RunCopier:
 
     def __post_init__(self) -> None:
         self._masker = NameMasker(personal_names(self.run))
+        self._sources: Json = self.run.artifact("clean").cache_key.settings["sources"]
         self._keys: dict[str, CacheKey] = {}  # the key in the copy, by the address in the run
         # The files that list what dedup removed from each cleaned shard, by the shard's digest.
         self._removed = {
@@ -267,7 +268,7 @@ class RunCopier:
                 table = with_column(table, "url", masked.take(pc.index_in(table["url"], urls)))
         settings = artifact.cache_key.settings
         if artifact.cache_key.name == CORPUS_SHARDS:  # its audit has the reasons of cleaning
-            settings = self.run.artifact("clean").cache_key.settings["sources"][settings["source"]]
+            settings = self._sources[settings["source"]]
         if "rule" in table.column_names and settings.get("functions"):
             rules = [rule and public_rule(rule) for rule in table["rule"].to_pylist()]
             table = with_column(table, "rule", pa.array(rules, pa.string()))

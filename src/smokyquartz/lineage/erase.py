@@ -102,6 +102,9 @@ class Eraser:
             part.address: partial(self._matches, ids[part.cache_key.inputs[CLEANED_TEXT]])
             for part in corpus
         }
+        by_digest = defaultdict[str, list[Artifact[Any, Any]]](list)
+        for part in corpus:
+            by_digest[part.cache_key.inputs[CLEANED_TEXT]].append(part)
         documents = {p.digest("corpus/"): _document_numbers(p, rows[p.address]) for p in corpus}
         blank_results = partial(_blank_rows, RESULT_TEXT_COLUMNS, self.probes.in_rows)
         rewrites = [
@@ -112,7 +115,7 @@ class Eraser:
             ),
             *(self._rebuild_segment(part) for part in open_all(store, INDEX_SEGMENTS)),
             *(_zero_tokens(part, documents) for part in open_all(store, TOKEN_SHARDS)),
-            *(_keep_removed(hashes, corpus, ids) for hashes in open_all(store, HASHES_STEP)),
+            *(_keep_removed(hashes, by_digest, ids) for hashes in open_all(store, HASHES_STEP)),
             *(
                 _rewrite_tables(
                     part,
@@ -134,7 +137,7 @@ class Eraser:
         # A proof about a record may hold its text in the query, or a part of it in an answer.
         proofs = [
             proof.address
-            for proof in store.find_all(PROOFS)
+            for proof in open_all(store, PROOFS)
             if ids & {*read_proof(proof).documents}
             or self.probes.in_file(proof.folder / PROOF_FILE)
         ]
@@ -330,14 +333,19 @@ def _write_zeroed(source: Path, spans: list[list[int]], tokens: int, target: Pat
 
 
 def _keep_removed(
-    hashes: Artifact[Any, Any], corpus: list[Artifact[Any, Any]], ids: Mapping[str, set[str]]
+    hashes: Artifact[Any, Any],
+    corpus: Mapping[str, list[Artifact[Any, Any]]],
+    ids: Mapping[str, set[str]],
 ) -> Rewrite:
-    """Keep a shard's erased near duplicates removed. Exact ones are still known by their hashes."""
+    """Record a shard's erased near duplicates as removed, since dedup can no longer verify them.
+
+    Exact copies are still known by their hashes. Both mappings are by a cleaned shard's digest.
+    """
     digest = hashes.cache_key.inputs[CLEANED_TEXT]
     removed = [
         table.filter(pc.and_(has_id(table, ids[digest]), pc.ends_with(table["rule"], "near_copy")))
-        for part in corpus
-        if ids.get(digest) and part.cache_key.inputs[CLEANED_TEXT] == digest
+        for part in corpus.get(digest, ())
+        if ids.get(digest)
         for table in read_row_groups(part.folder / DEDUP_REMOVED_FILE)
     ]
     tables = removed_row_tables(hashes, removed) if any(map(len, removed)) else {}

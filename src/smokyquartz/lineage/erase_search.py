@@ -95,8 +95,11 @@ def find_targets(run: Run, names: Sequence[str], executor: Executor) -> ErasureT
     """
     shards = {shard.address: shard for shard in open_all(run.store, CLEAN_SHARDS)}
     targets, wanted = ErasureTargets(), defaultdict[str, set[str]](set)
+    key = run.last_cache_key("clean")
+    present_first = sorted(run.store.find_all("clean"), key=lambda stage: stage.cache_key != key)
+    finders = [*map(RecordFinder, present_first)]
     for name in names:
-        for address, record in _resolve(run, name):
+        for address, record in _resolve(run, finders, name):
             wanted[address].add(record)
             targets.named.add(record)
     for erasure in read_erasures(run.store):
@@ -105,7 +108,7 @@ def find_targets(run: Run, names: Sequence[str], executor: Executor) -> ErasureT
             for address in erasure["records"].keys() & shards.keys():
                 wanted[address].update(erasure["records"][address])
     corpora, searched = run.store.find_all("dedup"), set[str]()
-    files = {s.address: c.cache_key.inputs for c in run.store.find_all("clean") for s in c.parts}
+    files = {s.address: c.cache_key.inputs for c in present_first for s in c.parts}
     cut = [part for part in run.store.find_all(CORPUS_SHARDS) if AUDIT_FILE in part.files]
     while True:
         # New digests are looked for in every shard, and new ids only in their own.
@@ -232,14 +235,14 @@ class TextProbes:
             return any(data.find(spelling) >= 0 for spelling in self._spellings)
 
 
-def _resolve(run: Run, name: str) -> list[tuple[str, str]]:
+def _resolve(run: Run, finders: Sequence[RecordFinder], name: str) -> list[tuple[str, str]]:
     """Return the shard and id of each record with this name, in the present or an earlier build."""
-    key, unknown = run.last_cache_key("clean"), None
-    for cleaned in sorted(run.store.find_all("clean"), key=lambda a: a.cache_key != key):
+    unknown = None
+    for finder in finders:
         try:
-            shards, found = cleaned.parts_with(CLEANED_FILE), RecordFinder(cleaned).find(name)
-            _check_folder(run, cleaned, name, found[0].id)
-            return [(shards[shard].address, id) for shard, id in found]
+            found = finder.find(name)
+            _check_folder(run, finder.cleaned, name, found[0].id)
+            return [(finder.shards[shard].address, id) for shard, id in found]
         except UnknownRecordError as error:
             unknown = unknown or error
     raise unknown or QuartzError(f"{run.folder} has no cleaned text, so there is nothing to erase.")

@@ -48,7 +48,7 @@ class RecordFinder:
     """Looks records up in a clean stage's tables, and keeps the columns that it has scanned."""
 
     def __init__(self, cleaned: CleanArtifact) -> None:
-        self._cleaned, self._shards = cleaned, cleaned.parts_with(CLEANED_FILE)
+        self.cleaned, self.shards = cleaned, cleaned.parts_with(CLEANED_FILE)
         self._columns: dict[tuple[int, str, str], pa.Array] = {}
         self._cached_bytes = 0
 
@@ -74,14 +74,14 @@ class RecordFinder:
         raise UnknownRecordError(
             f"No record has the id, URL or file and row '{name}'. An id looks like "
             f"{self._first_id(0) or 'SOURCE/FILE:ROW'}, and the sources are: "
-            f"{', '.join(self._cleaned.facts['sources'])}."
+            f"{', '.join(self.cleaned.facts['sources'])}."
         )
 
     def _by_id(self, name: str) -> Iterator[RecordLocation]:
         """Find a record by its id, starting with the shard that a bisection points to."""
         source = name.partition("/")[0]
-        numbers = [n for n, shard in enumerate(self._shards) if shard.facts["source"] == source]
-        files = {file: number for number, file in enumerate(self._cleaned.cache_key.inputs)}
+        numbers = [n for n, shard in enumerate(self.shards) if shard.facts["source"] == source]
+        files = {file: number for number, file in enumerate(self.cleaned.cache_key.inputs)}
 
         def sort_key(record: str) -> tuple[int, int]:
             """Shards follow the files in the stage's key, and then the rows."""
@@ -145,7 +145,7 @@ class RecordFinder:
 
         The audit has a URL or metadata only where cleaning removed the record or changed them.
         """
-        for number in range(len(self._shards)):
+        for number in range(len(self.shards)):
             ids = []
             for file in files:
                 values = self._column(number, file, column)
@@ -158,7 +158,7 @@ class RecordFinder:
 
     def _column(self, shard: int, file: str, name: str) -> pa.Array:
         if (column := self._columns.get((shard, file, name))) is None:
-            path = self._shards[shard].folder / file
+            path = self.shards[shard].folder / file
             with explaining_corruption(path), pq.ParquetFile(path) as parquet:
                 column = parquet.read([name])[name].cast(pa.large_string()).combine_chunks()
             if self._cached_bytes + column.nbytes <= _CACHED_BYTES:
@@ -169,8 +169,8 @@ class RecordFinder:
     def _refuse_skipped(self, name: str) -> None:
         """Raise, with the reason, if the name is that of a skipped file or of a row in one."""
         path = f"/{re.sub(r':[0-9]+$', '', name)}"
-        for source in self._cleaned.facts["sources"]:
-            for file in read_skipped(self._cleaned.folder, source):
+        for source in self.cleaned.facts["sources"]:
+            for file in read_skipped(self.cleaned.folder, source):
                 in_folder = file.name.endswith("/") and f"/{file.name}" in f"{path}/"
                 if (
                     in_folder

@@ -39,7 +39,7 @@ class NameMasker:
     def names(self, names: Iterable[str]) -> list[str]:
         """Mask file names, paths or ids."""
         split = [_SEPARATORS.split(name) for name in names]
-        new = [*{piece for pieces in split for piece in pieces[::2]} - self._masked.keys()]
+        new = [*{piece for pieces in split for piece in pieces[::2] if piece not in self._masked}]
         for piece, masked in zip(new, mask_names(new) if new else [], strict=True):
             if masked == piece or _DIGEST.fullmatch(piece) or any(k in piece for k in self._keep):
                 self._masked[piece] = piece

@@ -181,3 +181,12 @@ def test_a_raw_file_that_was_edited_and_built_from_is_no_fault_of_the_earlier_mo
     smokyquartz.build(project / "recipe.toml", run, until="dedup", retrain=True, progress=False)
     result = smokyquartz.verify(run, model=key, progress=False)
     assert (result.ok, result.unchecked) == (True, ["zh/zh.jsonl"])
+
+
+def test_a_damaged_line_of_metrics_is_named(project):
+    file = next(project.glob("run/store/phases/*/*/*/models/base/metrics.jsonl"))
+    status = file.stat()
+    file.write_bytes(b"\xff" + file.read_bytes()[1:])
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))  # as after a disk fault
+    with pytest.raises(smokyquartz.QuartzError, match=r"Line 1 of the metrics\.jsonl of 'base'"):
+        smokyquartz.batch(project / "run", step=1)

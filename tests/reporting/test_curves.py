@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from smokyquartz import QuartzError
 from smokyquartz.reporting.curves import downsample, load_metrics
 
 
@@ -41,3 +42,10 @@ def test_a_file_that_training_is_writing_is_read_to_its_last_complete_line(tmp_p
         assert metrics.steps == count
     np.testing.assert_equal(metrics.series["loss"], [3, math.nan, 2.5])
     assert list(metrics.validation) == [3]
+
+
+@pytest.mark.parametrize("line", [b"{", b"[]", b'{"loss": "x"}', b"\0\0\xff"])
+def test_a_damaged_line_is_a_clear_error(tmp_path, line):
+    (file := tmp_path / "metrics.jsonl").write_bytes(line + b"\n")
+    with pytest.raises(QuartzError, match="is damaged"):
+        load_metrics(file, ["zh"])

@@ -6,8 +6,9 @@ data schedule, and `metrics.jsonl` tells how far training got.
 
 import json
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cache, cached_property, lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -142,8 +143,12 @@ class Exposure:
 
     def metrics(self, phase: str, step: int) -> StepMetrics | None:
         """Return a step's metrics, or None if it has not been trained."""
-        lines = self._metric_lines(phase)
-        return json.loads(lines[step - 1]) if step <= len(lines) else None
+        if step > len(lines := self._metric_lines(phase)):
+            return None
+        with suppress(ValueError):
+            if isinstance(metrics := json.loads(lines[step - 1]), dict):
+                return cast("StepMetrics", metrics)
+        raise QuartzError(f"Line {step:,} of the {METRICS_FILE} of '{phase}' is damaged.")
 
     @cached_property
     def last_step(self) -> StepRef | None:

@@ -4,6 +4,9 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from pydantic import TypeAdapter
+
+from smokyquartz.core.errors import QuartzError
 from smokyquartz.core.store.artifacts import MANIFEST_FILE, Artifact, StageOutput
 from smokyquartz.core.store.cache_key import CacheKey
 from smokyquartz.core.store.facts import Json
@@ -92,7 +95,10 @@ def list_proofs(run: Run) -> list[Proof]:
 
 
 def read_proof(artifact: Artifact[Any, Any]) -> Proof:
-    """Read a proof as it was stored."""
-    values = read_json(artifact.folder / PROOF_FILE)
-    values["cost"] = ProofCost(**values["cost"])
-    return Proof(**values)
+    """Read a proof as it was stored, and raise a QuartzError if its file is damaged."""
+    try:
+        return TypeAdapter(Proof).validate_python(read_json(artifact.folder / PROOF_FILE))
+    except ValueError as error:
+        raise QuartzError(
+            f"{artifact.folder / PROOF_FILE} is damaged. Delete its folder, and prove again."
+        ) from error

@@ -10,9 +10,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json as pj
 
+from smokyquartz.core.store.tables import explaining_corruption
 from smokyquartz.reporting.charts import ChartLine
 
 _SERIES = ("loss", "gradient_norm", "learning_rate")
+_MAX_VALIDATIONS = 60  # that are sampled from one phase
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class CurvePoints(NamedTuple):
         return ChartLine(name, self.step.tolist(), self.mean.tolist(), band)
 
 
-def load_metrics(file: Path, sources: Iterable[str], max_validations: int = 60) -> PhaseMetrics:
+def load_metrics(file: Path, sources: Iterable[str]) -> PhaseMetrics:
     """Load a metrics file, ignoring an incomplete last line that training may be writing."""
     score = pa.struct({"bits_per_byte": pa.float64()})
     columns = dict.fromkeys(_SERIES, pa.float64()) | {
@@ -52,12 +54,13 @@ def load_metrics(file: Path, sources: Iterable[str], max_validations: int = 60) 
     series: dict[str, list[np.ndarray]] = {name: [np.empty(0)] for name in _SERIES}
     validated = [pa.schema(columns).empty_table()]
     if lines := _complete_lines(file):
-        for batch in pj.open_json(pa.BufferReader(lines), parse_options=options):
-            for name, parts in series.items():
-                parts.append(batch[name].to_numpy(False))
-            validated.append(pa.table(batch.filter(batch["validation"].is_valid())))
+        with explaining_corruption(file):
+            for batch in pj.open_json(pa.BufferReader(lines), parse_options=options):
+                for name, parts in series.items():
+                    parts.append(batch[name].to_numpy(False))
+                validated.append(pa.table(batch.filter(batch["validation"].is_valid())))
     table = pa.concat_tables(validated)
-    sampled = np.linspace(0, len(table) - 1, min(len(table), max_validations)).astype(int)
+    sampled = np.linspace(0, len(table) - 1, min(len(table), _MAX_VALIDATIONS)).astype(int)
     return PhaseMetrics(
         {name: np.concatenate(parts) for name, parts in series.items()},
         {row["step"]: row["validation"] for row in table.take(sampled).to_pylist()},

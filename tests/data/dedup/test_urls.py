@@ -47,6 +47,7 @@ def test_different_pages_stay_different():
         *["", "None", "N/A", "http://", "https://example.com", "https://example.com/"],
         *["https://example.com//?utm_source=x", "https://example.com/?p=1"],
         *["https://example.com/user/<PHONE>", "https://[bad/path", "file:///data/a.txt"],
+        pytest.param("a." * 500_000, id="dots"),
     ],
 )
 def test_what_names_no_single_page_matches_nothing(url):

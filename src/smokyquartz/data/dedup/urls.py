@@ -5,6 +5,7 @@ from urllib.parse import unquote
 
 _URL = re.compile(
     r"""(?:(?:https?:)?//)? (?:[^/?#@]*@)? (?:www\.)?
+    (?=[^/?#:\s]*(?::\d+)?/)  # Without this, a host of many dots and no path takes quadratic time.
     (?P<host>[^/?#:\s]+\.[^/?#:\s]+?) \.? (?::(?:80|443)|(?P<port>:\d+))?
     (?P<path>/[^?#]*) (?:\?(?P<query>[^#]*))? (?:\#(?P<route>[!/].*)|\#.*)?""",
     re.IGNORECASE | re.VERBOSE | re.DOTALL,

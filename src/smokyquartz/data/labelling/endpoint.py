@@ -27,7 +27,7 @@ _MAX_EXPLANATION = 1000
 
 
 class _TransientError(Exception):
-    """A failure that waiting may mend."""
+    """A failure that is worth retrying."""
 
     def __init__(self, description: str, retry_after: float = 0) -> None:
         super().__init__(description)
@@ -93,8 +93,8 @@ class EndpointTeacher:
             return Answer(problem=FAILED, explanation=str(error))
         if status not in _REFUSING_STATUSES:
             return self._read_completion(body)
-        if (mended := _without_unsupported_default(request, body)) != request:
-            self._request = mended
+        if (adapted := _without_unsupported_default(request, body)) != request:
+            self._request = adapted
             return self._ask(text)
         return Answer(problem=REFUSED, explanation=self._describe_error(status, body))
 
@@ -104,7 +104,7 @@ class EndpointTeacher:
             reply = choice["message"].get("content") or choice["message"].get("refusal") or ""
             if isinstance(reply, list):
                 reply = "".join(part.get("text", "") for part in reply)
-            tokens = [int(usage.get(name) or 0) for name in ("prompt_tokens", "completion_tokens")]
+            tokens = [_count(usage.get(name)) for name in ("prompt_tokens", "completion_tokens")]
             explanation = self._without_secrets(reply)[-_MAX_EXPLANATION:]
         except (LookupError, TypeError, AttributeError, ValueError):
             return Answer(problem=FAILED, explanation=self._describe_error(200, body))
@@ -148,7 +148,7 @@ class EndpointTeacher:
                 ) from None
             raise _TransientError(problem) from None
         self._has_answered, status, content = True, response.status_code, response.text
-        with suppress(ValueError):
+        with suppress(ValueError, RecursionError):
             content = response.json()
         if status == 200 or status in _REFUSING_STATUSES:
             return status, content
@@ -175,11 +175,17 @@ class EndpointTeacher:
 
 def _parse_url(url: str) -> httpx.URL:
     """Return the API's base URL. A bare host gets /v1, and the completions' own path is cut off."""
-    with suppress(httpx.InvalidURL):
-        if is_http(url) and (parsed := httpx.URL(url)).host:
+    with suppress(httpx.InvalidURL, ValueError):
+        if is_http(url) and (parsed := httpx.URL(url)).host and 0 <= (parsed.port or 0) < 2**16:
+            parsed.raw_host.decode().encode("idna")  # raises for an empty or overlong label
             path = parsed.path.rstrip("/").removesuffix("/chat/completions")
             return parsed.copy_with(path=path if parsed.path != "/" else "/v1")
     raise QuartzError("--endpoint is not a URL such as http://127.0.0.1:8000/v1.")
+
+
+def _count(tokens: object) -> int:
+    """Read a count of tokens. One that is missing or absurd is 0, and does not void the score."""
+    return int(tokens) if isinstance(tokens, int | float) and 0 <= tokens < 2**32 else 0
 
 
 def _error_fields(body: Any) -> Json:
@@ -188,11 +194,11 @@ def _error_fields(body: Any) -> Json:
 
 
 def _without_unsupported_default(request: Json, body: Any) -> Json:
-    """Mend a request for OpenAI's reasoning models, which refuse both of the default fields."""
-    error, mended = _error_fields(body), dict(request)
+    """Adapt a request to OpenAI's reasoning models, which refuse both of the default fields."""
+    error, adapted = _error_fields(body), dict(request)
     if error.get("code") in ("unsupported_parameter", "unsupported_value"):
         if error.get("param") == "temperature":
-            mended.pop("temperature", None)
-        elif error.get("param") == "max_tokens" and "max_tokens" in mended:
-            mended.setdefault("max_completion_tokens", mended.pop("max_tokens"))
-    return mended
+            adapted.pop("temperature", None)
+        elif error.get("param") == "max_tokens" and "max_tokens" in adapted:
+            adapted.setdefault("max_completion_tokens", adapted.pop("max_tokens"))
+    return adapted

@@ -7,6 +7,7 @@ command loses only the requests that were under way.
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from types import NoneType
 from typing import IO, NamedTuple, Protocol
 
 import orjson
@@ -18,6 +19,7 @@ from smokyquartz.core.store.outputs import check_output
 
 _FIRST_BYTES = b'{"teacher_digest":'  # of every line
 _FIELDS = {"teacher_digest", "teacher", "text", "score"}  # that reading a line needs
+_OPTIONAL_NAMES = ("id", "language", "problem")
 
 
 class Answer(NamedTuple):
@@ -84,7 +86,7 @@ class LabelFile:
 
     def _read_line(self, number: int, line: bytes) -> Json:
         if not (row := _parse_line(line)):
-            raise QuartzError(f"Line {number} of {self._path} is not a label. Mend or delete it.")
+            raise QuartzError(f"Line {number} of {self._path} is not a label. Fix or delete it.")
         return row
 
 
@@ -123,5 +125,6 @@ def _parse_line(line: bytes) -> Json | None:
         return None
     if not isinstance(row, dict) or not row.keys() >= _FIELDS:
         return None
-    is_label = isinstance(row["text"], str) and isinstance(row["score"], int | float | None)
-    return row if is_label else None
+    is_label = isinstance(row["text"], str) and type(row["score"]) in (int, float, NoneType)
+    has_valid_names = all(isinstance(row.get(name), str | None) for name in _OPTIONAL_NAMES)
+    return row if is_label and has_valid_names else None

@@ -126,6 +126,14 @@ def test_an_edit_has_masked_examples_and_a_line_that_switches_it_off(evidence, f
     assert without.edit("invisible", WEB).examples() == []
 
 
+def test_an_edit_s_example_masks_a_number_that_cleaning_leaves_in_code(tmp_path):
+    text = f"{sample_texts('en')[0]}\n```\nAnn 13812345678\n```\nDone\u200b."
+    write_jsonl(tmp_path / "web.jsonl", [text])
+    (example,) = clean(tmp_path, tmp_path / "run").edit("invisible", WEB).examples()
+    assert "Ann 13812345678" in rows(tmp_path / "run/corpus")[0]["text"]
+    assert "Ann <PHONE>" in example.changes[0].before
+
+
 def test_the_first_change_to_a_long_record_is_as_in_its_whole_history(tmp_path):
     paragraphs = [textwrap.fill(" ".join(text.split()), 70) for text in sample_texts("en")] * 4
     paragraphs.insert(len(paragraphs) // 2, "Write to ann.lee@quartz\u200bmail.cn today.")

@@ -123,9 +123,17 @@ class EditHistory(NamedTuple):
 
 
 def replay_edits(
-    text: str, edits: Sequence[AuditEdit], language: str | None, redact: bool
+    text: str,
+    edits: Sequence[AuditEdit],
+    language: str | None,
+    *,
+    redact: bool,
+    as_prose: bool = False,
 ) -> EditHistory:
-    """Rebuild a record's history from its final text and its `edits` in `audit/`."""
+    """Rebuild a record's history from its final text and its `edits` in `audit/`.
+
+    With `as_prose`, it also redacts the numbers that cleaning leaves in code blocks and tables.
+    """
     passes, texts = _split_passes(edits), [text]
     for pass_edits in reversed(passes):
         texts.insert(0, undo_edits(texts[0], pass_edits))
@@ -133,7 +141,7 @@ def replay_edits(
     versions = [RedactedText(version, np.zeros_like(version)) for version in encoded]
     bounds = [_edit_bounds(pass_edits) for pass_edits in passes]
     if redact:
-        versions = [_find_pii([version], [language])[0] for version in encoded]
+        versions = [_find_pii([version], [language], as_prose=as_prose)[0] for version in encoded]
         for number in [*reversed(range(len(passes))), *range(len(passes))]:
             _propagate_labels(versions[number], versions[number + 1], *bounds[number])
     changes = []
@@ -169,7 +177,7 @@ def _edit_bounds(edits: Sequence[AuditEdit]) -> tuple[Offsets, Offsets]:
 
 
 def _find_pii(
-    texts: Sequence[UInt8Array], languages: Sequence[str | None], *, as_prose: bool = False
+    texts: Sequence[UInt8Array], languages: Sequence[str | None], *, as_prose: bool
 ) -> list[RedactedText]:
     """Label the bytes of personal data in each text, with cleaning's default masks."""
     redacted = [RedactedText(text, np.zeros(len(text), np.uint8)) for text in texts]

@@ -69,7 +69,8 @@ def trace_record(
         url = mask_strings(pa.array([url], pa.string()), masks)[0].as_py()
         meta = mask_json(pa.array([meta], pa.string()), masks)[0].as_py()
     left_out = _left_out(clean_shard, record, removal.get("rule"), erasures)
-    history = replay_edits(text, [] if left_out else audit["edits"], audit["language"], not raw)
+    edits = [] if left_out else audit["edits"]
+    history = replay_edits(text, edits, audit["language"], redact=not raw)
     if left_out:
         history.changes.extend(EditInContext(e["name"], "", "", "", "") for e in audit["edits"])
     steps = record_steps(records[0], clean_shard, corpus, exposure, erasures)

@@ -146,7 +146,7 @@ class EditEvidence:
             text, edits, shown = table["text"][0].as_py(), record["edits"], record["count"]
             if len(text) > _LONG_CHARACTERS:  # To replay all of a book takes a second.
                 (text, edits), shown = _history_of_start(text, edits, self.name), 1
-            history = replay_edits(text, edits, record["language"], redact=True)
+            history = replay_edits(text, edits, record["language"], redact=True, as_prose=True)
             changes = [change for change in history.changes if change.name == self.name][:shown]
             largest = sorted(changes, key=lambda change: -len(change.old))[:_CHANGES_SHOWN]
             clipped = [replace(c, old=_clip(c.old), new=_clip(c.new)) for c in largest]

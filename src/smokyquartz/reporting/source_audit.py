@@ -17,7 +17,7 @@ from smokyquartz.core.store.tables import explaining_corruption, read_row_groups
 from smokyquartz.data.cleaning.policy import MOSTLY_CHINESE
 from smokyquartz.data.cleaning.redaction import RULE_DESCRIPTIONS
 from smokyquartz.data.dedup.inputs import CLEANED_FILE
-from smokyquartz.data.quality.scorer import RANKED_COLUMNS, build_ranking
+from smokyquartz.data.quality.scorer import rank_scores, score_quantiles
 from smokyquartz.lineage.why import AUDIT_FILE
 from smokyquartz.reporting.outputs import RunOutputs, readable_audit
 
@@ -160,10 +160,15 @@ class SourceAudit:
     def _rank_scores(self) -> NDArray[np.float32]:
         """Compute `score_rank` as cleaning would under the rule `top_share`."""
         scores, languages = self.signal("score"), self.labels("language")
-        columns = [self.labels("rule"), languages, pa.array(scores, from_pandas=True)]
-        ranking = build_ranking([pa.table(columns, RANKED_COLUMNS)])
-        codes = np.array([*languages.dictionary.to_pylist(), ""])[languages.indices.fill_null(-1)]
-        return ranking.rank(scores.astype(float), codes).astype(np.float32)
+        ranks = np.full(len(scores), np.nan, np.float32)
+        # The rows are grouped first, so that each language costs a pass over its own rows only.
+        scored = np.flatnonzero(~np.isnan(scores))
+        codes = languages.indices.fill_null(-1).to_numpy()[scored].astype(np.int16)
+        by_language = scored[np.argsort(codes, kind="stable")]
+        for rows in np.split(by_language, np.bincount(codes + 1).cumsum()[:-1]):
+            if len(kept := scores[rows[self.kept[rows]]]):
+                ranks[rows] = rank_scores(scores[rows], score_quantiles(kept))
+        return ranks
 
     def _labels(self, name: str) -> pa.DictionaryArray:
         """Return `language`, `kind`, `rule`, or `reason`: cleaning's rule, or else dedup's."""

@@ -27,7 +27,7 @@ from smokyquartz.reporting.outputs import (
 )
 from smokyquartz.reporting.public_recipe import public_path
 
-VERSION = 4
+VERSION = 5
 _MAX_FAILURE_CHARACTERS = 500
 
 

@@ -1,6 +1,6 @@
 """A rule's thresholds, which differ by source, kind and language, and how they are worded."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -42,12 +42,12 @@ def rule_limits(outputs: RunOutputs, name: str, sources: Sequence[str]) -> dict[
 
 def describe_scopes(outputs: RunOutputs, scopes: Sequence[Scope]) -> str:
     """Name the sources of a threshold, with the kinds and the language where it is not for all."""
-    phrases = defaultdict[str, dict[str, None]](dict)
+    phrases, given = defaultdict[str, dict[str, None]](dict), {*scopes}
+    kinds = Counter(source for source, _ in {(scope.source, scope.kind) for scope in scopes})
     for source, kind, chinese in scopes:
-        kinds = dict.fromkeys(scope.kind for scope in scopes if scope.source == source)
-        is_whole = len(kinds) == len(outputs.rules_by_kind[source])
+        is_whole = kinds[source] == len(outputs.rules_by_kind[source])
         script = "Chinese text of " if chinese else "non-Chinese text of "
-        script *= Scope(source, kind, not chinese) not in scopes
+        script *= Scope(source, kind, not chinese) not in given
         phrases[script][source if is_whole else f"{source} ({kind})"] = None
     return " and ".join(script + ", ".join(names) for script, names in sorted(phrases.items()))
 

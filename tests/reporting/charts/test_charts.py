@@ -115,3 +115,9 @@ def test_any_name_stays_text(name):
     for svg in charts:
         assert not shapes(svg, "script")
         assert all(len(text.text) < 80 for text in shapes(svg, "text"))
+
+
+def test_a_name_in_an_axis_label_is_masked():
+    labels = {"title": "t", "x_label": "Difference from ann.lee@quartzmail.cn"}
+    charts = line_chart([], y_label="y", **labels), difference_chart({}, **labels)
+    assert all("Difference from &lt;EMAIL&gt;" in svg for svg in charts)

@@ -1,7 +1,10 @@
 """The explorer's background attribution."""
 
+import atexit
 import subprocess
 import sys
+
+from smokyquartz.reporting.explorer.attribution_jobs import AttributionJobs
 
 PROGRAM = """
 import threading, torch
@@ -29,3 +32,9 @@ def test_a_job_under_way_stops_cleanly_when_python_ends():
     command = [sys.executable, "-c", PROGRAM]
     ended = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
     assert (ended.returncode, ended.stdout, ended.stderr) == (0, "stopped\n", "")
+
+
+def test_reopening_a_run_adds_no_exit_hook():
+    hooks = atexit._ncallbacks()
+    AttributionJobs(None, print)
+    assert atexit._ncallbacks() == hooks

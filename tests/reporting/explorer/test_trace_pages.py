@@ -107,6 +107,8 @@ def test_a_reload_shows_the_steps_that_were_trained_meanwhile(page, in_training)
         page.goto(url)
         submit(page, "Trace", text)
         assert verdict in page.inner_text("#span-1 figcaption")
+        page.goto(f"{url}report")
+        assert f"Steps made: {len(losses)} of 3,000" in page.inner_text("#unfinished-training")
 
 
 def test_the_top_of_the_curve_leads_to_its_step_and_bad_steps_are_listed(page, in_training):

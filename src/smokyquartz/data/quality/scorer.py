@@ -72,17 +72,22 @@ class ScoreRanking:
     quantiles: dict[str, list[float]]  # evenly spaced and ascending, by language
 
     def rank(self, scores: Floats, languages: np.ndarray) -> Floats:
-        """Return for each score the share of its language's documents that score higher.
-
-        Half a document is added, so that a top share rounds to the nearest number of documents.
-        """
+        """Return for each score the share of its language's documents that score higher."""
         ranks = np.full(len(scores), np.nan)
         for language, quantiles in self.quantiles.items():
             rows = (languages == language) & ~np.isnan(scores)
-            rounded = scores[rows].astype(np.float32)  # like the quantiles, so that ties stay ties
-            higher = len(quantiles) - np.searchsorted(quantiles, rounded, "right")
-            ranks[rows] = ((higher + 0.5) / len(quantiles)).clip(max=1)
+            ranks[rows] = rank_scores(scores[rows], quantiles)
         return ranks
+
+
+def rank_scores(scores: np.ndarray, quantiles: list[float]) -> Floats:
+    """Return for each score the share of the quantiles that are higher.
+
+    Half a document is added, so that a top share rounds to the nearest number of documents.
+    """
+    rounded = scores.astype(np.float32)  # like the quantiles, so that ties stay ties
+    higher = len(quantiles) - np.searchsorted(quantiles, rounded, "right")
+    return ((higher + 0.5) / len(quantiles)).clip(max=1)
 
 
 def save_scorer(scorer: QualityScorer, folder: Path) -> None:
@@ -161,7 +166,7 @@ def build_ranking(audits: Iterable[pa.Table]) -> ScoreRanking:
             values = kept["score"].filter(pc.equal(kept["language"], language))
             scores.setdefault(language, []).append(values.to_numpy())
     return ScoreRanking(
-        {language: _quantiles(np.concatenate(values)) for language, values in scores.items()}
+        {language: score_quantiles(np.concatenate(values)) for language, values in scores.items()}
     )
 
 
@@ -204,7 +209,8 @@ def _normalize_label(value: object) -> float | str:
     return str(value).strip().casefold() if math.isnan(number) else number
 
 
-def _quantiles(scores: np.ndarray) -> list[float]:
+def score_quantiles(scores: np.ndarray) -> list[float]:
+    """Return evenly spaced quantiles of the scores, in ascending order."""
     count = min(len(scores), _MAX_QUANTILES)
     middles = (2 * np.arange(count) + 1) * len(scores) // (2 * count)
     quantiles: list[float] = np.sort(scores)[middles].tolist()

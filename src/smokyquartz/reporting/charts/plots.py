@@ -152,6 +152,7 @@ def line_chart(
         draw_label(svg, text, left - 6, y_axis(value), "end", opacity=".7")
     x_ticks = x_axis.ticks(width // 64, integers=all(x % 1 == 0 for x in xs))
     canvas.draw_x_axis(svg, x_axis, x_ticks, _LINE_BOTTOM)
+    x_label = truncate_to_width(x_label, x_axis.end - left)
     draw_label(svg, x_label, (left + x_axis.end) / 2, _LINE_BOTTOM + 32, "middle", opacity=".7")
 
     colours = canvas.assign_colours(line.name for line in lines)
@@ -210,6 +211,7 @@ def difference_chart(
             add_element(group, "line", x1=x1, y1=y, x2=x2, y2=y, stroke_linecap="round")
             add_element(group, "circle", cx=axis(value), cy=y, r=3)
         top = bottom + _INTERVAL_ROW + 2
+    x_label = truncate_to_width(x_label, canvas.WIDTH - 8)
     draw_label(svg, x_label, canvas.WIDTH / 2, top + 6, "middle", opacity=".7")
     return canvas.to_svg(svg, canvas.WIDTH, top + 18)
 

@@ -12,6 +12,11 @@ from smokyquartz.lineage.results import Attribution
 
 _KEPT_JOBS = 32
 
+# Held by the one job that is running in this process. A thread that is inside torch when Python
+# ends aborts the process, so the exit waits for that job, which stops at its next progress report.
+_RUNNING = threading.Lock()
+atexit.register(_RUNNING.acquire)
+
 
 class AttributionQuery(NamedTuple):
     """What to explain: the loss of a phase's model on `text` after `prompt`."""
@@ -31,10 +36,6 @@ class AttributionJobs:
 
     def __init__(self, folder: Path, load: AttributorLoader) -> None:
         self._folder, self._load = folder, lru_cache(1)(load)
-        self._lock = threading.Lock()
-        # A thread that is inside torch when Python ends aborts the process. So the exit waits for
-        # the job, which stops at its next report of progress.
-        atexit.register(self._lock.acquire)
         self._jobs: dict[AttributionQuery, Future[Attribution]] = {}
 
     def find(self, query: AttributionQuery) -> Future[Attribution] | None:
@@ -50,7 +51,7 @@ class AttributionJobs:
         threading.Thread(target=self._run, args=(query, job), daemon=True).start()
 
     def _run(self, query: AttributionQuery, job: Future[Attribution]) -> None:
-        with self._lock:
+        with _RUNNING:
             try:
                 job.set_result(self._load(self._folder, query.model)(query))
             except Exception as error:  # The page that asks for the result shows it.

@@ -88,8 +88,10 @@ class ExplorerSite:
         if (trained := self._trained_stamps()) == self._trained:
             return
         self._trained = trained
-        for name in ("started_phases", "metrics"):
+        for name in ("started_phases", "metrics", "report"):
             vars(self).pop(name, None)
+        if "outputs" in vars(self):
+            vars(self.outputs).pop("unfinished_training", None)
         if "trail" in vars(self):
             self.trail.refresh()
 

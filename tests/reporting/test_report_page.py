@@ -11,7 +11,8 @@ from support import edit, quartz, rows, sample_texts, write_jsonl
 
 import smokyquartz
 from smokyquartz.core.store.run import Run
-from smokyquartz.reporting.outputs import Finding, open_outputs
+from smokyquartz.reporting.findings import Finding
+from smokyquartz.reporting.outputs import open_outputs
 from smokyquartz.reporting.page import report_page
 from smokyquartz.reporting.render import render_template
 from smokyquartz.reporting.tables import Table

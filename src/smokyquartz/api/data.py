@@ -31,8 +31,8 @@ from smokyquartz.data.inspection.profile import DEFAULT_SAMPLE_SIZE, SourceProfi
 from smokyquartz.data.inspection.starter_recipe import draft_recipe, local_compute_budget
 from smokyquartz.data.readers.objects import stream_files, stream_objects
 from smokyquartz.data.readers.remote import is_url
-from smokyquartz.reporting.comparison import render_comparison
 from smokyquartz.reporting.offending_passages import offending_text
+from smokyquartz.reporting.source_comparison import render_comparison
 
 
 def clean(

@@ -41,7 +41,7 @@ from smokyquartz.evaluation.scores import TaskScores, aggregate_scores
 from smokyquartz.evaluation.stage import overlap_counts
 from smokyquartz.lineage.exposure import Exposure
 from smokyquartz.lineage.provenance import Provenance
-from smokyquartz.reporting.outputs import Finding, command_line, model_name_and_inputs
+from smokyquartz.reporting.findings import Finding, command_line, model_name_and_inputs
 from smokyquartz.reporting.stage import add_to_report
 from smokyquartz.tokens.shards import token_shards
 

@@ -12,7 +12,7 @@ from smokyquartz.core.locate import user_path
 from smokyquartz.core.progress import show_progress
 from smokyquartz.core.store.outputs import check_output, is_our_page, write_output
 from smokyquartz.core.store.permissions import explaining_private_files
-from smokyquartz.core.store.run import Run
+from smokyquartz.core.store.run import REPORT_FILE, Run
 from smokyquartz.lineage.results import Attribution
 from smokyquartz.lineage.trail import Trail
 from smokyquartz.model.sampling import SamplingOptions
@@ -21,7 +21,7 @@ from smokyquartz.reporting.explorer.server import ExplorerServer
 from smokyquartz.reporting.explorer.site import ModelLoaders
 from smokyquartz.reporting.outputs import RunOutputs, open_outputs
 from smokyquartz.reporting.page import report_page
-from smokyquartz.reporting.stage import REPORT_FILE, make_report
+from smokyquartz.reporting.stage import make_report
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from smokyquartz.core.schema import TRAIN, VALIDATION
+from smokyquartz.core.schema import CORPUS_FILE, TRAIN, VALIDATION
 from smokyquartz.core.store.artifacts import CorpusArtifact
 from smokyquartz.core.store.files import write_text_atomic
 from smokyquartz.core.store.tables import read_row_groups, row_group_metadata
@@ -68,7 +68,7 @@ def corpus_shards(corpus: CorpusArtifact) -> list[CorpusShard]:
     return [
         CorpusShard(
             part.facts["source"],
-            part.folder / "corpus/part.parquet",
+            part.folder / CORPUS_FILE,
             part.digest("corpus/"),
             part.facts["bytes"],
         )

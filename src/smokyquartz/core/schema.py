@@ -35,6 +35,13 @@ REMOVED = pa.schema(
     [*_ORIGIN, ("rule", pa.string()), ("value", pa.float64()), ("duplicate_of", pa.string())]
 )
 
+# The files of one shard of the clean stage, and of the dedup stage.
+CLEANED_FILE = "cleaned/part.parquet"
+AUDIT_FILE = "audit/clean.parquet"
+CLEAN_REMOVED_FILE = "removed/clean.parquet"
+CORPUS_FILE = "corpus/part.parquet"
+DEDUP_REMOVED_FILE = "removed/dedup.parquet"
+
 # The values of `split`. A near copy of a held-out document that stays in the corpus is withheld:
 # neither trained nor measured on.
 TRAIN: Final = "train"

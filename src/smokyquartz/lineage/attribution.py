@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from smokyquartz.core.corpus import CorpusShard
 from smokyquartz.data.readers.chat import Turn, format_conversation
+from smokyquartz.lineage.batch import read_training_rows
 from smokyquartz.lineage.candidates import Draw, TrainedText
 from smokyquartz.lineage.exposure import TrainingDocument
 from smokyquartz.lineage.passages import WeightedRanges, best_passages
 from smokyquartz.lineage.results import Coverage, InfluentialDocument, SourceInfluence
-from smokyquartz.lineage.trail import read_training_rows
 from smokyquartz.tokens.shards import DocSlice
 from smokyquartz.tokens.streams import IntArray
 from smokyquartz.tokens.tokenizer.engine import Tokenizer

@@ -19,6 +19,7 @@ import pyarrow.compute as pc
 
 from smokyquartz.core import progress
 from smokyquartz.core.corpus import corpus_shards
+from smokyquartz.core.schema import AUDIT_FILE, CLEANED_FILE, DEDUP_REMOVED_FILE
 from smokyquartz.core.store.artifacts import Artifact, Store, write_manifest
 from smokyquartz.core.store.cache_key import CacheKey
 from smokyquartz.core.store.erasures import read_erasures, write_erasures
@@ -30,7 +31,7 @@ from smokyquartz.core.store.run import Run
 from smokyquartz.core.store.tables import read_row_groups, read_table, write_table
 from smokyquartz.data.cleaning.pii import mask_strings
 from smokyquartz.data.cleaning.redaction import mask_name, mask_names, public_rule
-from smokyquartz.data.dedup.inputs import CLEANED_FILE, CLEANED_TEXT, HASHES_STEP
+from smokyquartz.data.dedup.inputs import CLEANED_TEXT, HASHES_STEP
 from smokyquartz.lineage.index.segment import map_segment, write_segment
 from smokyquartz.lineage.index.stage import find_index
 from smokyquartz.lineage.private_names import NameMasker
@@ -38,7 +39,6 @@ from smokyquartz.lineage.redaction import default_masks
 from smokyquartz.lineage.rewrite import (
     CLEAN_SHARDS,
     CORPUS_SHARDS,
-    DEDUP_REMOVED_FILE,
     INDEX_SEGMENTS,
     RESULT_TEXT_COLUMNS,
     blank_columns,
@@ -48,7 +48,6 @@ from smokyquartz.lineage.rewrite import (
     rewrite_parquet,
     with_column,
 )
-from smokyquartz.lineage.why import AUDIT_FILE
 from smokyquartz.training.artifacts import find_checkpoints, find_finished_models
 
 _NAME_COLUMNS = ("id", "file", "duplicate_of")

@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from smokyquartz.core.errors import QuartzError
-from smokyquartz.core.schema import TRAIN, VALIDATION
+from smokyquartz.core.schema import AUDIT_FILE, CLEANED_FILE, DEDUP_REMOVED_FILE, TRAIN, VALIDATION
 from smokyquartz.core.store.artifacts import (
     MANIFEST_FILE,
     Artifact,
@@ -32,12 +32,7 @@ from smokyquartz.core.store.files import atomic_write, list_files
 from smokyquartz.core.store.run import Run
 from smokyquartz.core.store.tables import read_row_groups, read_table, write_table
 from smokyquartz.data.cleaning.erased import BLANK_FIELDS, has_digest
-from smokyquartz.data.dedup.inputs import (
-    CLEANED_FILE,
-    CLEANED_TEXT,
-    HASHES_STEP,
-    cleaned_text_digest,
-)
+from smokyquartz.data.dedup.inputs import CLEANED_TEXT, HASHES_STEP, cleaned_text_digest
 from smokyquartz.lineage.erase_search import ErasureTargets, TextProbes, open_all
 from smokyquartz.lineage.index.segment import build_segment, map_segment, write_segment
 from smokyquartz.lineage.index.stage import SEGMENT_FILE
@@ -45,7 +40,6 @@ from smokyquartz.lineage.proofs import PROOF_FILE, PROOFS, read_proof
 from smokyquartz.lineage.rewrite import (
     CLEAN_SHARDS,
     CORPUS_SHARDS,
-    DEDUP_REMOVED_FILE,
     INDEX_SEGMENTS,
     RESULT_TEXT_COLUMNS,
     TOKEN_SHARDS,
@@ -56,7 +50,6 @@ from smokyquartz.lineage.rewrite import (
     removed_row_tables,
     rewrite_parquet,
 )
-from smokyquartz.lineage.why import AUDIT_FILE
 from smokyquartz.tokens.shards import OFFSETS_FILE, TOKENS_FILE
 
 _STAGING = "redacting"  # in the store, and not in its scratch folder, which a new lock empties
@@ -77,7 +70,7 @@ class Rewrite(NamedTuple):
 
 @dataclass
 class Eraser:
-    """Plans and makes the changes to a run's files for some targets."""
+    """Finds the files of a run that hold the targets, and plans how each is changed."""
 
     run: Run
     targets: ErasureTargets
@@ -90,8 +83,8 @@ class Eraser:
     def rewrites(self) -> list[Rewrite]:
         """List the artifacts to change, in the order in which that is safe.
 
-        What is found by way of a text comes before the file that holds that text: tokens before
-        the corpus, and the cleaned shards last. So a second attempt still finds all that is left.
+        Tokens are located through the corpus, and all else through the cleaned shards. So those
+        are changed last, and an attempt after a kill still finds all that is left.
         """
         store = self.run.store
         cleaned, corpus = open_all(store, CLEAN_SHARDS), open_all(store, CORPUS_SHARDS)

@@ -2,7 +2,7 @@
 
 The search covers every cleaned shard in the store, including those of earlier builds and ablations.
 It follows equal raw texts, equal cleaned texts, the same row of the same raw file and dedup's
-verdicts until it finds nothing new.
+`duplicate_of` links until it finds nothing new.
 """
 
 import html
@@ -22,6 +22,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from smokyquartz.core.errors import QuartzError
+from smokyquartz.core.schema import AUDIT_FILE, CLEANED_FILE, CORPUS_FILE, DEDUP_REMOVED_FILE
 from smokyquartz.core.store.artifacts import Artifact, CleanArtifact, CleanShardArtifact, Store
 from smokyquartz.core.store.erasures import (
     ERASED_RULE,
@@ -34,19 +35,15 @@ from smokyquartz.core.store.run import Run
 from smokyquartz.core.store.tables import read_row_groups
 from smokyquartz.core.workers import Executor
 from smokyquartz.data.cleaning.edit_buffer import undo_edits
-from smokyquartz.data.dedup.inputs import CLEANED_FILE, CLEANED_TEXT, cleaned_text_digest
+from smokyquartz.data.dedup.inputs import CLEANED_TEXT, cleaned_text_digest
+from smokyquartz.data.dedup.removals import DUPLICATE_RULES
 from smokyquartz.lineage.exposure import Exposure
 from smokyquartz.lineage.lookup import RecordFinder, RecordLocation, UnknownRecordError
 from smokyquartz.lineage.provenance import Provenance, recorded_models
 from smokyquartz.lineage.results import ExposedModel
-from smokyquartz.lineage.rewrite import CLEAN_SHARDS, CORPUS_SHARDS, DEDUP_REMOVED_FILE, has_id
-from smokyquartz.lineage.why import (
-    AUDIT_FILE,
-    record_steps,
-)
+from smokyquartz.lineage.rewrite import CLEAN_SHARDS, CORPUS_SHARDS, has_id
+from smokyquartz.lineage.why import record_steps
 
-# The rules whose `duplicate_of` is a record of the same run.
-_DUPLICATE_RULES = ["same_url", "exact_copy", "near_copy"]
 _PROBE_CHARACTERS, _MIN_PROBE_BYTES, _PROBES_PER_TEXT = 48, 32, 20
 _SHA256 = re.compile("[0-9a-f]{64}")
 
@@ -132,7 +129,7 @@ def find_targets(run: Run, names: Sequence[str], executor: Executor) -> ErasureT
 
 
 def discard_returned(run: Run, cleaned: CleanArtifact, executor: Executor) -> bool:
-    """Delete a new cleaning if it holds an erased record, and log that record's new text.
+    """Delete a new clean stage if an erased record is back in it, and log the new text's digests.
 
     Cleaning knows erased records by their texts, and another release or other reading settings may
     take another text from the same row. Returns whether the stage must run again.
@@ -282,7 +279,7 @@ def _search(
     """
     versions = defaultdict[str, list[Path]](list)
     for part in cut:
-        versions[part.cache_key.inputs[CLEANED_TEXT]].append(part.folder / "corpus/part.parquet")
+        versions[part.cache_key.inputs[CLEANED_TEXT]].append(part.folder / CORPUS_FILE)
     tasks = [
         (
             s.folder,
@@ -355,7 +352,7 @@ def _linked_records(
             file = part.folder / DEDUP_REMOVED_FILE
             for table in read_row_groups(file, ["id", "rule", "duplicate_of"]):
                 rows = pc.and_(
-                    has_id(table, values, column), has_id(table, _DUPLICATE_RULES, "rule")
+                    has_id(table, values, column), has_id(table, DUPLICATE_RULES, "rule")
                 )
                 yield from table.filter(rows).to_pylist()
 

@@ -36,6 +36,9 @@ class StepRef(NamedTuple):
     phase: str
     step: int
 
+    def __str__(self) -> str:
+        return f"{self.phase}:{self.step}"
+
 
 class TrainingDocument(NamedTuple):
     """A document of the training split."""

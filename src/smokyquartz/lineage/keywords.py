@@ -63,10 +63,12 @@ class KeywordQuery:
         ]
         self.documents = sum(len(part.segment.labels) for part in parts)
         self._mean_bytes = sum(len(part.segment.text) for part in parts) / max(self.documents, 1)
-        holders = np.zeros(len(used), np.int64)
+        doc_freq = np.zeros(len(used), np.int64)
         for part in parts:
-            holders += np.bincount(self._postings(part).terms, minlength=len(used))
-        self._weights = repeats[used] * np.log1p((self.documents - holders + 0.5) / (holders + 0.5))
+            doc_freq += np.bincount(self._postings(part).terms, minlength=len(used))
+        self._weights = repeats[used] * np.log1p(
+            (self.documents - doc_freq + 0.5) / (doc_freq + 0.5)
+        )
 
     def rank(self, count: int, limits: SearchLimits | None) -> tuple[list[RankedDocument], int]:
         """Return the best `count` documents, and the number of all that hold a term.

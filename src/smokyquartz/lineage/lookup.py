@@ -12,11 +12,10 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from smokyquartz.core.errors import QuartzError
+from smokyquartz.core.schema import AUDIT_FILE, CLEANED_FILE
 from smokyquartz.core.store.artifacts import CleanArtifact
 from smokyquartz.core.store.tables import explaining_corruption
 from smokyquartz.data.cleaning.pii import mask_text
-from smokyquartz.data.dedup.inputs import CLEANED_FILE
-from smokyquartz.data.dedup.segments import AUDIT_FILE
 from smokyquartz.data.dedup.urls import normalise_url
 from smokyquartz.data.readers.accounting import read_skipped
 

@@ -33,7 +33,7 @@ def find_nested_spans(
         for group, (total, *window_counts) in zip(
             groups, map(np.ndarray.tolist, counts), strict=True
         )
-        for first, last in _plateaus(window_counts, total)
+        for first, last in _maximal_runs(window_counts, total)
     ]
     if not runs:
         return []
@@ -61,7 +61,7 @@ def _rare_windows(nats: NDArray[np.float64], span: range, min_nats: float) -> Of
     return inside
 
 
-def _plateaus(counts: Sequence[int], floor: int) -> Iterator[tuple[int, int]]:
+def _maximal_runs(counts: Sequence[int], floor: int) -> Iterator[tuple[int, int]]:
     """Yield each run of counts that are all above `floor`, and above both of the run's neighbours.
 
     These are the maximal rectangles under a histogram, found with a stack.

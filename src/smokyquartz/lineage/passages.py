@@ -12,6 +12,7 @@ from smokyquartz.lineage.redaction import (
     RedactedText,
     character_start,
     redact_windows,
+    whole_characters,
     widen_to_labels,
 )
 from smokyquartz.lineage.results import PassagePart
@@ -67,12 +68,8 @@ def _heaviest_window(document: WeightedRanges, min_share: float) -> list[tuple[i
     first = int(np.argmax(sums[stops] - sums[:-1]))
     window = slice(first, stops[first])
     marked = kept[window][weights[window] >= min_share * weights[window].max()]
-    text, ranges = document.text, []
-    for start, end in zip(document.starts[marked], document.ends[marked], strict=True):
-        while character_start(text, end) != end:
-            end += 1
-        ranges.append((character_start(text, int(start)), int(end)))
-    return ranges
+    ranges = zip(document.starts[marked].tolist(), document.ends[marked].tolist(), strict=True)
+    return [whole_characters(document.text, start, end) for start, end in ranges]
 
 
 def _render(window: RedactedText, ranges: Sequence[tuple[int, int]]) -> list[PassagePart]:

@@ -1,4 +1,4 @@
-"""Mask the file names, paths and block lists' entries that a run's records would give away."""
+"""Mask the file names, paths and block lists' entries in the records of a run that is copied."""
 
 import hashlib
 import hmac
@@ -19,7 +19,7 @@ from smokyquartz.data.cleaning.redaction import mask_names
 _HIDDEN = "hidden-"
 _BLOCK_URLS = "block_urls"
 _FILE_SETTINGS = ("block_lists", "functions", "function_files")
-_OUTSIDE_PATH = re.compile(r"/|~[^/]*/|(.*/)?\.\./")
+OUTSIDE_PATH = re.compile(r"/|~[^/]*/|(.*/)?\.\./")  # matches a path outside the recipe's folder
 _FOLDERS_IN_TEXT = re.compile(r"(?:(?<![^\s'\"(=])|\w+://[^/\s]*)(?:/[^/\s]+)*/(?=\S)")
 # Names are masked between these, so that a file's name is masked alike in an id and in a path.
 _SEPARATORS = re.compile(r"([/!]|:\d+$)")
@@ -111,7 +111,7 @@ def _hidden_values(settings: Json) -> dict[str, str]:
     ]
     return {
         value: _HIDDEN + hashlib.sha256(value.encode(errors="replace")).hexdigest()[:16]
-        for value in [*settings.get(_BLOCK_URLS, ()), *filter(_OUTSIDE_PATH.match, files)]
+        for value in [*settings.get(_BLOCK_URLS, ()), *filter(OUTSIDE_PATH.match, files)]
         if not value.startswith(_HIDDEN)
     }
 

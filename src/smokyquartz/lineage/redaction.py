@@ -90,6 +90,13 @@ def character_start(text: UInt8Array, offset: int) -> int:
     return offset
 
 
+def whole_characters(text: UInt8Array, start: int, end: int) -> tuple[int, int]:
+    """Widen a range of bytes so that it splits no character."""
+    while end < len(text) and text[end] & 0xC0 == 0x80:
+        end += 1
+    return character_start(text, start), end
+
+
 def redact_excerpts(excerpts: Sequence[Excerpt], context: int) -> list[tuple[str, str, str]]:
     """Render each excerpt with its context, widened to the whole of any PII that it touches."""
     windows = redact_windows(excerpts, context)

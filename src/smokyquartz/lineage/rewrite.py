@@ -1,7 +1,7 @@
 """Redact stored files, for `copy` and `erase`.
 
-A redacted file keeps its rows, row groups and offsets, and in cache keys the digest that it first
-had. So the batch schedule and all that was made from the file stay valid, and nothing is retrained.
+A redacted file keeps its rows, row groups and offsets, and cache keys go on using its original
+digest. So the batch schedule and the later stages stay valid, and nothing is retrained.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -23,7 +23,6 @@ from smokyquartz.data.dedup.segments import REMOVALS_SCHEMA
 
 CLEAN_SHARDS, CORPUS_SHARDS = "clean-part", "dedup-part"  # names in cache keys
 TOKEN_SHARDS, INDEX_SEGMENTS = "encode-part", "index-part"
-DEDUP_REMOVED_FILE = "removed/dedup.parquet"
 # The columns of an evaluation's results that hold a task's text or a model's.
 RESULT_TEXT_COLUMNS = ["prompt", "prediction", "answer", "references", "output"]
 

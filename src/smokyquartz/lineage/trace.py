@@ -41,12 +41,10 @@ from smokyquartz.tokens.tokenizer.engine import require_utf8
 
 MAX_TRACE_CHARACTERS = 20_000
 _STRIDE = 32  # units between the matches that are searched first
-
-SearchLimits = Callable[
-    [IndexPart], Offsets
-]  # the byte offset up to which each document is searched
-
 _CONTEXT_BYTES = 150  # shown on each side of a match
+
+# Gives the byte offset up to which each of a part's documents is searched.
+SearchLimits = Callable[[IndexPart], Offsets]
 
 
 class QuerySpan(NamedTuple):
@@ -306,7 +304,7 @@ class Tracer:
         return self._result(query, self._resolve_spans([span], [matches]))
 
     def _result(self, query: TraceQuery, spans: list[TraceSpan]) -> TextTrace:
-        checkpoint = "{}:{}".format(*self._checkpoint) if self._checkpoint else None
+        checkpoint = str(self._checkpoint) if self._checkpoint else None
         return TextTrace(query.text, spans, self._until is not None, checkpoint)
 
     def _seen_limits(self, part: IndexPart) -> Offsets:

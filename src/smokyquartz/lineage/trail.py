@@ -1,31 +1,23 @@
-"""`Trail`, the entry point of `trace`, `search`, `why` and `batch`, and the reading of a batch."""
+"""`Trail`, the entry point of `trace`, `search`, `why` and `batch`."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
-from itertools import chain
 from os import PathLike
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from smokyquartz.core import progress
-from smokyquartz.core.corpus import CorpusShard, corpus_shards
 from smokyquartz.core.errors import QuartzError
 from smokyquartz.core.locate import user_path
 from smokyquartz.core.recipe.data import IndexConfig
-from smokyquartz.core.schema import TRAIN
-from smokyquartz.core.store.artifacts import CleanArtifact, CorpusArtifact, IndexArtifact
+from smokyquartz.core.store.artifacts import CleanArtifact, IndexArtifact
 from smokyquartz.core.store.erasures import read_erasures
-from smokyquartz.core.store.facts import Json
 from smokyquartz.core.store.run import Run
-from smokyquartz.core.store.tables import read_row_groups, read_rows
-from smokyquartz.core.text.kernel import UInt8Array
 from smokyquartz.core.workers import Executor
-from smokyquartz.lineage.exposure import Exposure, StepRef, TokenOffsets, TrainingDocument
+from smokyquartz.lineage.batch import BatchReader
+from smokyquartz.lineage.exposure import Exposure, StepRef
 from smokyquartz.lineage.index.stage import (
     AUTO_INDEX_BYTES,
     IndexPart,
@@ -38,9 +30,7 @@ from smokyquartz.lineage.index.stage import (
 from smokyquartz.lineage.keywords import KeywordQuery, resolve_search_hits
 from smokyquartz.lineage.lookup import RecordFinder, RecordLocation
 from smokyquartz.lineage.provenance import Provenance
-from smokyquartz.lineage.redaction import Excerpt, character_start, redact_excerpts
 from smokyquartz.lineage.results import (
-    BatchDocument,
     BatchTrace,
     KeywordSearch,
     PassageTrace,
@@ -48,11 +38,8 @@ from smokyquartz.lineage.results import (
     TextTrace,
 )
 from smokyquartz.lineage.trace import SearchLimits, TraceQuery, Tracer
-from smokyquartz.lineage.why import trace_passage, trace_record, training_document
-from smokyquartz.tokens.shards import DocSlice
+from smokyquartz.lineage.why import trace_passage, trace_record
 from smokyquartz.tokens.tokenizer.engine import require_utf8
-
-_THREADS = 8  # a large batch draws on thousands of row groups, each of which is decompressed
 
 
 class Trail:
@@ -93,7 +80,7 @@ class Trail:
         vars(self).pop("_parts", None)  # those of the index that it replaces
 
     def refresh(self) -> None:
-        """Take in the steps that a run in training has made since the last query."""
+        """Read the metrics again, to see the steps that were trained since the last query."""
         if self._exposure:
             self._exposure.refresh()
 
@@ -164,7 +151,7 @@ class Trail:
         keywords = KeywordQuery(query, self._parts)
         ranked, matching = keywords.rank(start + documents, limits)
         hits = resolve_search_hits(keywords, ranked[start:], limits, exposure, until)
-        name = "{}:{}".format(*checkpoint) if checkpoint else None
+        name = str(checkpoint) if checkpoint else None
         return KeywordSearch(words, hits, matching, keywords.stop_words, until is not None, name)
 
     def why(self, record: str, *, raw: bool = False) -> RecordTrace:
@@ -192,7 +179,7 @@ class Trail:
         batch = self.open_batch(phase, step)
         return BatchTrace(batch.phase, step, batch.metrics, batch.read(range(len(batch)), raw))
 
-    def open_batch(self, phase: str | None, step: int) -> "BatchReader":
+    def open_batch(self, phase: str | None, step: int) -> BatchReader:
         """Open a step's batch, to read only some of its documents."""
         exposure = self._exposure or Exposure(self._provenance)  # raises, naming the missing stage
         return BatchReader(exposure, self._corpus, phase, step)
@@ -235,37 +222,6 @@ class Trail:
         return Exposure(self._provenance) if "encode" in self._provenance.cache_keys else None
 
 
-class BatchReader:
-    """The document slices of one step, numbered in the batch's order. Text is read on request."""
-
-    def __init__(
-        self, exposure: Exposure, corpus: CorpusArtifact, phase: str | None, step: int
-    ) -> None:
-        self.phase, self.step = exposure.resolve_phase(phase), step
-        self._slices = exposure.plan.schedule.slices(self.phase, step)
-        self._exposure, self._corpus, self._shards = exposure, corpus, corpus_shards(corpus)
-        self.metrics = exposure.metrics(self.phase, step)
-
-    def __len__(self) -> int:
-        return len(self._slices)
-
-    def source_tokens(self) -> Counter[str]:
-        tokens = Counter[str]()
-        for doc_slice in self._slices:
-            tokens[self._shards[doc_slice.shard.number].source] += doc_slice.length
-        return tokens
-
-    def find(self, record: RecordLocation) -> list[int]:
-        """List the numbers of a record's slices."""
-        document = training_document(record, self._corpus)
-        key = document and (document.shard, document.number)
-        return [n for n, s in enumerate(self._slices) if (s.shard.number, s.document) == key]
-
-    def read(self, numbers: Iterable[int], raw: bool = False) -> list[BatchDocument]:
-        slices = [self._slices[number] for number in numbers]
-        return _read_batch_documents(slices, self._shards, self._exposure, raw)
-
-
 def _check_limits(spans: int, documents: int) -> None:
     if spans < 1 or documents < 0:
         raise QuartzError("Ask for 1 span or more, and for 0 documents or more.")
@@ -282,63 +238,3 @@ def _limits_among(
         is_marked = part.shard in among and among[part.shard][first : first_rows[part.shard]]
         narrowed[part] = np.where(is_marked, limits(part) if limits else starts[1:], starts[:-1])
     return narrowed.__getitem__
-
-
-def _read_batch_documents(
-    doc_slices: Sequence[DocSlice], shards: Sequence[CorpusShard], exposure: Exposure, raw: bool
-) -> list[BatchDocument]:
-    """Read the text of each slice of a batch from the corpus, with a thread for each shard."""
-    by_shard = defaultdict[int, dict[int, list[DocSlice]]](dict)
-    for doc_slice in doc_slices:
-        by_shard[doc_slice.shard.number].setdefault(doc_slice.document, []).append(doc_slice)
-
-    def read_shard(number: int) -> list[tuple[DocSlice, Json, Excerpt]]:
-        by_document, located = by_shard[number], list[tuple[DocSlice, Json, Excerpt]]()
-        for position, row in read_training_rows(shards[number], sorted(by_document)):
-            text = np.frombuffer(row.pop("text").encode(), np.uint8)
-            offsets = exposure.token_offsets(TrainingDocument(number, position, text))
-            for doc_slice in by_document[position]:
-                excerpt = Excerpt(text, row["language"], *_byte_range(doc_slice, text, offsets))
-                located.append((doc_slice, row, excerpt))
-        return located
-
-    with ThreadPoolExecutor(_THREADS) as pool:
-        located = [*chain.from_iterable(pool.map(read_shard, by_shard))]
-    # One call redacts them all, since its set-up is slow.
-    texts = _render_excerpts([excerpt for _, _, excerpt in located], raw)
-    documents = {
-        doc_slice: BatchDocument(
-            *(row["id"], row["source"], *excerpt.in_characters(), doc_slice.length, rendered),
-            excluded=doc_slice.excluded,
-        )
-        for (doc_slice, row, excerpt), rendered in zip(located, texts, strict=True)
-    }
-    return [documents[doc_slice] for doc_slice in doc_slices]
-
-
-def _byte_range(
-    doc_slice: DocSlice, text: UInt8Array, offsets: TokenOffsets | None
-) -> tuple[int, int]:
-    """Return a slice's range of bytes, widened to whole characters."""
-    if not offsets:
-        return 0, len(text)
-    end = offsets.byte_of(doc_slice.start + doc_slice.length)
-    while character_start(text, end) != end:
-        end += 1
-    return character_start(text, offsets.byte_of(doc_slice.start)), end
-
-
-def _render_excerpts(excerpts: Sequence[Excerpt], raw: bool) -> list[str]:
-    if raw:
-        return [
-            str(excerpt.text[excerpt.start : excerpt.end].data, "utf-8") for excerpt in excerpts
-        ]
-    return [text for _, text, _ in redact_excerpts(excerpts, 0)]
-
-
-def read_training_rows(shard: CorpusShard, numbers: list[int]) -> Iterator[tuple[int, Json]]:
-    """Read some of a shard's training documents, loading only the row groups that hold them."""
-    splits = pa.concat_tables(read_row_groups(shard.path, ["split"]))["split"]
-    rows = np.flatnonzero(pc.equal(splits, TRAIN))[numbers]
-    tables = read_rows(shard.path, rows, ["id", "source", "file", "row", "language", "text"])
-    return zip(numbers, (row for table in tables for row in table.to_pylist()), strict=True)

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 from smokyquartz.core.corpus import corpus_shards
 from smokyquartz.core.errors import QuartzError
-from smokyquartz.core.schema import TRAIN
+from smokyquartz.core.schema import AUDIT_FILE, CLEANED_FILE, TRAIN
 from smokyquartz.core.store.artifacts import (
     Artifact,
     CleanArtifact,
@@ -26,8 +26,6 @@ from smokyquartz.core.store.facts import Json
 from smokyquartz.core.store.tables import read_rows_by_id
 from smokyquartz.data.cleaning.pii import mask_json, mask_strings
 from smokyquartz.data.cleaning.policy import MOSTLY_CHINESE, RULE_FORMAT, ThresholdRule
-from smokyquartz.data.dedup.inputs import CLEANED_FILE
-from smokyquartz.data.dedup.segments import AUDIT_FILE as AUDIT_FILE
 from smokyquartz.lineage.exposure import Exposure, TrainingDocument
 from smokyquartz.lineage.lookup import RecordLocation, parse_record_id
 from smokyquartz.lineage.redaction import Excerpt, default_masks, redact_excerpts, replay_edits

@@ -1,4 +1,4 @@
-"""Present the account of each source: as a table, and as notes on what a user may not expect.
+"""Show where each source's files, records and bytes went, as a table and as notes.
 
 The summaries in the terminal, the report, the data card and the explorer all take these from here.
 """

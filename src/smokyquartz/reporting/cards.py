@@ -6,6 +6,8 @@ The model card is the `README.md` that the Hugging Face Hub shows. No card has c
 import json
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
@@ -18,14 +20,13 @@ from smokyquartz.model.config import FAMILIES
 from smokyquartz.reporting.blocks import CodeListing, MarkdownBlock, markdown_document
 from smokyquartz.reporting.data_sections import (
     account_blocks,
-    describe_threshold,
     edit_table,
     language_shares,
     rule_table,
     source_table,
 )
 from smokyquartz.reporting.evaluation_sections import benchmark_tables, leakage_tables
-from smokyquartz.reporting.outputs import RunOutputs, TrainedModel, open_outputs
+from smokyquartz.reporting.outputs import RunOutputs, open_outputs
 from smokyquartz.reporting.page import (
     RAW_FILES,
     data_digests,
@@ -36,12 +37,14 @@ from smokyquartz.reporting.page import (
 from smokyquartz.reporting.public_recipe import public_path
 from smokyquartz.reporting.removals import removed_by_rule
 from smokyquartz.reporting.tables import Table
+from smokyquartz.reporting.thresholds import describe_threshold
 from smokyquartz.reporting.training_sections import (
     exclusion_notes,
     held_out_table,
     padding_note,
     phase_table,
 )
+from smokyquartz.tokens.phases import PhasePlan
 
 DATA_CARD_FILE = "DATA_CARD.md"
 _MIN_LANGUAGE_SHARE = 0.01  # of a language that the card names
@@ -54,12 +57,27 @@ print(generator({prompt}, max_new_tokens=64)[0]["generated_text"])
 _MAX_LISTED_FILES = 50
 
 
+@dataclass(frozen=True)
+class _TrainedModel:
+    """The model after `step` of the last of these phases."""
+
+    outputs: RunOutputs
+    plans: list[PhasePlan]
+    step: int
+
+    @cached_property
+    def tokens(self) -> Counter[str]:
+        """The tokens that it was trained on over all phases, by source."""
+        schedule = self.outputs.train_plan.schedule
+        tokens = Counter(schedule.tokens(self.plans[-1].name, self.step))
+        return sum((Counter(schedule.tokens(plan.name)) for plan in self.plans[:-1]), tokens)
+
+
 def write_cards(
     outputs: RunOutputs, phase: str, step: int, weights: dict[str, str], folder: Path
 ) -> None:
     """Write the cards of the model after this step. `weights` has the weight files' SHA-256."""
-    plans = outputs.plans[: [plan.name for plan in outputs.plans].index(phase) + 1]
-    model = TrainedModel(outputs, plans, step)
+    model = _TrainedModel(outputs, outputs.plans_through(phase), step)
     texts = {
         "README.md": _model_card(model, weights),
         DATA_CARD_FILE: _data_card(model),
@@ -77,7 +95,7 @@ def add_cards(run: Run, phase: str, step: int, folder: Path) -> None:
     write_cards(open_outputs(run), phase, step, weights, folder)
 
 
-def _model_card(model: TrainedModel, weights: dict[str, str]) -> str:
+def _model_card(model: _TrainedModel, weights: dict[str, str]) -> str:
     """Describe the architecture, training and scores. `weights` has the weight files' digests."""
     outputs, plan = model.outputs, model.plans[-1]
     config = outputs.train_plan.model_config(plan)
@@ -143,7 +161,7 @@ def _score_tables(outputs: RunOutputs, phase: str) -> Iterator[Table]:
         yield from leakage_tables(outputs, [phase])
 
 
-def _language_codes(model: TrainedModel) -> str:
+def _language_codes(model: _TrainedModel) -> str:
     """List the main languages of the training tokens, as a JSON array."""
     tokens = Counter[str]()
     for name, count in model.tokens.items():
@@ -156,7 +174,7 @@ def _language_codes(model: TrainedModel) -> str:
     )
 
 
-def _data_card(model: TrainedModel) -> str:
+def _data_card(model: _TrainedModel) -> str:
     """Describe the sources, licences, rules, token counts, digests and recipe."""
     outputs = model.outputs
     raw, start = raw_digests(outputs), outputs.recipe.get("model", {}).get("start")
@@ -186,7 +204,7 @@ def _data_card(model: TrainedModel) -> str:
     return markdown_document(f"Data card: {model.plans[-1].name}", sections)
 
 
-def _token_table(model: TrainedModel) -> Table:
+def _token_table(model: _TrainedModel) -> Table:
     total, rows = model.tokens.total(), []
     for name, source in model.outputs.encoded_sources.items():
         trained, available = model.tokens[name], source["tokens"]

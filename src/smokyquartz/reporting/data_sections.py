@@ -10,9 +10,8 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from smokyquartz.core.amounts import format_count, format_percent, format_value
+from smokyquartz.core.amounts import format_count, format_percent
 from smokyquartz.data.cleaning.pii import mask_text
-from smokyquartz.data.cleaning.policy import ThresholdRule
 from smokyquartz.reporting.account import account_table, kept_share
 from smokyquartz.reporting.blocks import Block, Figure, Notes
 from smokyquartz.reporting.charts import bar_chart, largest_colours
@@ -152,13 +151,6 @@ def account_blocks(outputs: RunOutputs) -> Iterator[Table | Notes]:
     yield account_table([*outputs.accounts.values()])
     if notes := outputs.notes:
         yield Notes([note.for_sharing() for note in notes])
-
-
-def describe_threshold(rule: ThresholdRule) -> str:
-    """Describe a threshold, such as `below 25`, with the one for Chinese if it differs."""
-    chinese = "none" if rule.chinese_limit is None else format_value(rule.chinese_limit)
-    differs = "" if rule.chinese_limit == rule.limit else f" (Chinese: {chinese})"
-    return f"{'above' if rule.above else 'below'} {format_value(rule.limit)}{differs}"
 
 
 def rule_table(outputs: RunOutputs, removed: Mapping[str, RuleRemovals]) -> Table:

@@ -1,4 +1,4 @@
-"""The evidence by which a curator judges an edit: how much it cut from each record, and examples.
+"""Show what a cleaning edit does: how much it cut from each record, and examples.
 
 Totals are exact. The rest comes from a few row groups of the audit, whose edits are mostly text.
 """
@@ -15,12 +15,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import tomli_w
 
+from smokyquartz.core.amounts import pluralize
+from smokyquartz.core.schema import AUDIT_FILE, CLEANED_FILE, CORPUS_FILE
 from smokyquartz.core.store.tables import read_row_groups, read_rows_by_id
 from smokyquartz.data.cleaning.edits import COUNTED_EDITS, edit_names
-from smokyquartz.data.dedup.inputs import CLEANED_FILE
 from smokyquartz.lineage.redaction import AuditEdit, replay_edits
 from smokyquartz.lineage.results import EditInContext
-from smokyquartz.lineage.why import AUDIT_FILE
 from smokyquartz.reporting.charts import canvas
 from smokyquartz.reporting.meanings import describe_edit
 from smokyquartz.reporting.outputs import RunOutputs, readable_audit
@@ -80,7 +80,7 @@ class EditEvidence:
         if not len(self._sample) or (cut := self._sample["cut"].to_numpy()).max() <= 0:
             return ""
         basis = "" if pc.sum(self._sample["count"]).as_py() == self.edits else "A sample of "
-        title = f"{basis}{len(cut):,} edited record{'s' * (len(cut) > 1)}"
+        title = basis + pluralize(len(cut), "edited record")
         return threshold_chart(
             cut.astype(float), title=title, x_label="characters cut", width=width
         )
@@ -97,9 +97,7 @@ class EditEvidence:
         """The audit file and the text file of each sampled shard, taking the sources in turn."""
         # Dedup makes the counted edits, and writes an audit that has them.
         stage, texts = (
-            ("dedup", "corpus/part.parquet")
-            if self.name in COUNTED_EDITS
-            else ("clean", CLEANED_FILE)
+            ("dedup", CORPUS_FILE) if self.name in COUNTED_EDITS else ("clean", CLEANED_FILE)
         )
         by_source = [
             [
@@ -145,7 +143,7 @@ class EditEvidence:
         for table in read_rows_by_id(texts, [record["id"]], ["id", "text"]):
             text, edits, shown = table["text"][0].as_py(), record["edits"], record["count"]
             if len(text) > _LONG_CHARACTERS:  # To replay all of a book takes a second.
-                (text, edits), shown = _history_of_start(text, edits, self.name), 1
+                (text, edits), shown = _truncate_history(text, edits, self.name), 1
             history = replay_edits(text, edits, record["language"], redact=True, as_prose=True)
             changes = [change for change in history.changes if change.name == self.name][:shown]
             largest = sorted(changes, key=lambda change: -len(change.old))[:_CHANGES_SHOWN]
@@ -154,10 +152,10 @@ class EditEvidence:
         return None
 
 
-def _history_of_start(
+def _truncate_history(
     text: str, edits: Sequence[AuditEdit], name: str
 ) -> tuple[str, list[AuditEdit]]:
-    """Cut a final text and its edits a margin after the place of the named edit's first change."""
+    """Truncate a final text soon after the named edit's first change, and drop the later edits."""
     first = next(number for number, edit in enumerate(edits) if edit["name"] == name)
     sizes = [(edit["at"], len(edit["old"].encode()), len(edit["new"].encode())) for edit in edits]
     end = edits[first]["at"] + sizes[first][2] + _MARGIN_BYTES

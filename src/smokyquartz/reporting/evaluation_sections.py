@@ -11,7 +11,8 @@ from smokyquartz.core.store.facts import Json, OverlapCounts
 from smokyquartz.evaluation.batches import BITS_PER_BYTE
 from smokyquartz.reporting.blocks import Block, Figure, Notes
 from smokyquartz.reporting.charts import ChartInterval, ChartLine, difference_chart, line_chart
-from smokyquartz.reporting.outputs import RunOutputs, group_by_command
+from smokyquartz.reporting.findings import group_by_command
+from smokyquartz.reporting.outputs import RunOutputs
 from smokyquartz.reporting.score_tables import (
     ScoreCurve,
     ScoresByModel,
@@ -67,14 +68,7 @@ def score_blocks(outputs: RunOutputs) -> Iterator[Block]:
     if panels:
         yield Figure(
             "Scores against chance, with 95% intervals. A grey one is not distinguishable from it.",
-            [
-                difference_chart(
-                    panels,
-                    title="Scores against chance",
-                    x_label="Points over chance",
-                    one_axis=True,
-                )
-            ],
+            [difference_chart(panels, title="Scores against chance", x_label="Points over chance")],
         )
 
 

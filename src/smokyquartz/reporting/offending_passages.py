@@ -30,10 +30,10 @@ from smokyquartz.reporting.meanings import REPEATED_NGRAMS, TOP_NGRAMS
 from smokyquartz.tokens.streams import IntArray
 
 _MAX_RANGES = 2000  # of one text; a passage shows a few dozen
-_MARK_BYTES = 120  # of a longer fault, such as a whole line, only the start is marked
-_OPENING_BYTES = 320
+_MARK_BYTES = 120  # of a longer range, such as a whole line, only the start is marked
+_PREFIX_BYTES = 320
 _STRAY_LINE_BYTES = 80
-_SPAM_UNITS, _SPAM_LOG_ODDS = 4, 4  # a stretch, and the least sum at which it is marked
+_SPAM_UNITS, _SPAM_LOG_ODDS = 4, 4  # a window's units, and the least log-odds that marks it
 _BLANK_LINES = re.compile(r"\s*\n\s*")
 
 _Ranges = tuple[IntArray, IntArray]  # the starts and ends, in bytes
@@ -49,20 +49,20 @@ def offending_passages(
 ) -> list[list[PassagePart]]:
     """Excerpt each text where it has most of what its rule counts, and mark that.
 
-    A text with no rule, or whose fault is in no one place, such as its length, gives its opening.
+    A text with no rule, or whose signal has no location, such as its length, gives its prefix.
     Personal data is masked, and blank lines are left out.
     """
     texts = [text.strip() for text in texts]
-    documents = [_find_faults(*row) for row in zip(rules, texts, languages, strict=True)]
+    documents = [_offending_ranges(*row) for row in zip(rules, texts, languages, strict=True)]
     marked = iter(best_passages([document for document in documents if len(document.starts)]))
-    openings = [
-        Excerpt(text, language, 0, character_start(text, _OPENING_BYTES))
+    prefixes = [
+        Excerpt(text, language, 0, character_start(text, _PREFIX_BYTES))
         for text, language, starts, *_ in documents
         if not len(starts)
     ]
-    plain = ([PassagePart(text, False)] for _, text, _ in redact_excerpts(openings, 0))
+    plain = ([PassagePart(text, False)] for _, text, _ in redact_excerpts(prefixes, 0))
     return [
-        _tidy(next(marked if len(document.starts) else plain), text)
+        _add_ellipses(next(marked if len(document.starts) else plain), text)
         for document, text in zip(documents, texts, strict=True)
     ]
 
@@ -72,7 +72,7 @@ def offending_text(rule: str, text: str, language: str | None) -> str:
     return "".join(part.text for part in offending_passages([rule], [text], [language])[0])
 
 
-def _tidy(parts: list[PassagePart], whole: str) -> list[PassagePart]:
+def _add_ellipses(parts: list[PassagePart], whole: str) -> list[PassagePart]:
     """Drop blank lines, and add an ellipsis at each end that is not an end of the whole text."""
     if not (shown := "".join(part.text for part in parts)):
         return []
@@ -84,7 +84,7 @@ def _tidy(parts: list[PassagePart], whole: str) -> list[PassagePart]:
     return ellipsis * (not is_first) + parts + ellipsis * (not is_last)
 
 
-def _find_faults(rule: str | None, text: str, language: str | None) -> WeightedRanges:
+def _offending_ranges(rule: str | None, text: str, language: str | None) -> WeightedRanges:
     buffer = text_prefixes(view_strings(pa.array([text], pa.string())))
     signal = rule_signal(rule or "") or ""
     find = _FINDERS.get(rule or "") or _FINDERS.get(signal)
@@ -123,8 +123,8 @@ def _advert_phrases(text: StringBuffer) -> _Ranges:
     return _matches(pattern_entry("advert_sentences")["only"], text)
 
 
-def _spam_stretches(text: StringBuffer) -> _Ranges:
-    """Find the stretches of units whose unigrams and bigrams the judge knows best from spam."""
+def _spam_windows(text: StringBuffer) -> _Ranges:
+    """Find the windows of units whose n-grams have the highest spam log-odds in the judge."""
     is_chinese = 4 * np.count_nonzero(text.data >= 0x80) > len(text.data)
     table = judge.load_judge("zh" if is_chinese else "en").table
     ngrams = hash_ngrams(text, fold_scripts=True)
@@ -156,15 +156,20 @@ def _repeated_lines(text: StringBuffer) -> _Ranges:
 
 def _repeated_ngrams(n: int, commonest_only: bool, text: StringBuffer) -> _Ranges:
     units, offsets = split_units(text), _character_offsets(text)
-    places = np.arange(len(units.ids) - n + 1)
-    _, firsts, numbers, counts = np.unique(ngram_keys_at(units.ids, places, n), True, True, True)
+    positions = np.arange(len(units.ids) - n + 1)
+    _, firsts, numbers, counts = np.unique(
+        ngram_keys_at(units.ids, positions, n),
+        return_index=True,
+        return_inverse=True,
+        return_counts=True,
+    )
     if commonest_only and counts.max(initial=0) > 1:
-        places = places[numbers == counts.argmax()]
+        positions = positions[numbers == counts.argmax()]
     else:
-        places = places[firsts[numbers] < places]
-    last = places + n - 1
+        positions = positions[firsts[numbers] < positions]
+    last = positions + n - 1
     ends = offsets[np.searchsorted(offsets, units.starts[last]) + units.lengths[last]]
-    return units.starts[places].astype(np.int64), ends
+    return units.starts[positions].astype(np.int64), ends
 
 
 _NOT_LETTERS = partial(_characters_of, range(char_class.DIGIT, char_class.NUM_CHAR_CLASSES))
@@ -181,7 +186,7 @@ _FINDERS: dict[str, Callable[[StringBuffer], _Ranges]] = {
     "long_words": partial(_matches, r"(?:[^\PL\p{Han}]|\d){13,}"),
     "punctuation": partial(_matches, r"[^,.;!?，。；！？、]{60,}"),
     "adverts": _advert_phrases,
-    "spam": _spam_stretches,
+    "spam": _spam_windows,
     **dict.fromkeys(["longest_line", "mean_line"], _longest_line),
     **dict.fromkeys(["short_lines", "lines_per_unit"], partial(_matches, r"(?m)^.{1,30}$")),
     "bullet_lines": partial(_matches, r"(?m)^[ \t]*[-•]"),

@@ -1,31 +1,25 @@
-"""A read-only view of a run's finished outputs, for the report, the cards and the explorer.
-
-It includes the findings: results of `quartz eval` and `quartz leakage` that the store keeps.
-"""
+"""A read-only view of a run's finished outputs, for the report, the cards and the explorer."""
 
 import json
 import os
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
-from itertools import chain, groupby
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import pyarrow.parquet as pq
 
-from smokyquartz.core.errors import QuartzError
-from smokyquartz.core.locate import RunPhase
+from smokyquartz.core.errors import QuartzError, suggestion
+from smokyquartz.core.schema import AUDIT_FILE
 from smokyquartz.core.store.artifacts import (
     Artifact,
     ModelArtifact,
     StageArtifacts,
-    StageOutput,
     Store,
     by_stage_name,
 )
-from smokyquartz.core.store.cache_key import CacheKey
 from smokyquartz.core.store.erasures import ErasureRecord, read_erasures
 from smokyquartz.core.store.facts import (
     CleanSourceFacts,
@@ -41,38 +35,15 @@ from smokyquartz.core.store.record import read_record
 from smokyquartz.core.store.run import Run
 from smokyquartz.data.cleaning.policy import RULE_FORMAT, ThresholdRule
 from smokyquartz.data.readers.accounting import SourceAccount
-from smokyquartz.lineage.why import AUDIT_FILE
 from smokyquartz.pipeline import STAGES
 from smokyquartz.reporting.account import Note, erasure_note, source_accounts, source_notes
-from smokyquartz.reporting.public_recipe import public_path
+from smokyquartz.reporting.findings import Finding, load_findings
 from smokyquartz.tokens.phases import PhasePlan
-from smokyquartz.training.artifacts import METRICS_FILE
+from smokyquartz.training.artifacts import METRICS_FILE, model_folder
 from smokyquartz.training.divergence import Divergence, find_divergence, has_divergences
 from smokyquartz.training.plan import TrainPlan, open_train_plan
 
-_FINDINGS_VERSION = 1
-_FINDINGS = "findings"  # the name in their cache keys
 _REPORTED_STAGES = STAGES["report"].inputs
-
-
-class Finding(NamedTuple):
-    """The result of one `eval` or `leakage` command on one task. A rerun replaces it."""
-
-    command: str  # with the options that are not its defaults
-    task: str
-    model: str  # `PHASE` or `PHASE:STEP`; empty for a scan of the corpus alone
-    result: Json
-    inputs: dict[str, str]  # "corpus": its digest, and "phase": its key
-
-    @property
-    def cache_key(self) -> CacheKey:
-        settings = {"command": self.command, "task": self.task, "model": self.model}
-        return CacheKey(_FINDINGS, _FINDINGS_VERSION, settings, self.inputs)
-
-    @property
-    def title(self) -> str:
-        """Name it as the report does: `mmlu of base, from quartz eval --limit 20`."""
-        return f"{self.task}{self.model and f' of {self.model}'}, from {self.command}"
 
 
 class UnfinishedTraining(NamedTuple):
@@ -80,68 +51,6 @@ class UnfinishedTraining(NamedTuple):
 
     metrics: dict[str, Path]  # the file of each phase that has started
     failure: str  # the error that ended it, if one did
-
-
-def command_line(name: str, options: Mapping[str, object]) -> str:
-    """Format a command and its options, such as `quartz eval --limit 20 --no-chat`."""
-    words = ["quartz", name]
-    for key, value in options.items():
-        if isinstance(value, bool):
-            words.append(f"--{key}" if value else f"--no-{key}")
-        elif value not in (None, []):
-            argument = ",".join(value) if isinstance(value, list) else public_path(str(value))
-            words += [f"--{key}", argument]
-    return " ".join(words)
-
-
-def model_name_and_inputs(model: RunPhase) -> tuple[str, dict[str, str]]:
-    """Return the `model` and the `inputs` of a finding about this model."""
-    name = model.phase if model.step is None else f"{model.phase}:{model.step}"
-    return name, {"phase": model.run.last_phases[model.phase]}
-
-
-def save_finding(finding: Finding, store: Store) -> None:
-    store.make(finding.cache_key, lambda _: StageOutput(finding.result))
-
-
-def delete_findings(words: str, store: Store) -> list[str]:
-    """Delete the findings whose titles have these consecutive words, and return the titles.
-
-    An option's dashes may be left out.
-    """
-
-    def spaced(text: str) -> str:
-        words = (word.removeprefix("--") for word in text.replace(",", " ").split())
-        return f" {' '.join(words)} "
-
-    stored = load_findings(store)
-    if not (matching := [finding for finding in stored if spaced(words) in spaced(finding.title)]):
-        titles = "; ".join(dict.fromkeys(finding.title for finding in stored)) or "none"
-        raise QuartzError(f"--forget: no result has the words '{words}'. The run has: {titles}.")
-    for finding in matching:
-        store.delete(finding.cache_key.address)
-    return [*dict.fromkeys(finding.title for finding in matching)]
-
-
-def load_findings(store: Store) -> list[Finding]:
-    """Load all findings, even those about a corpus or a model that has been replaced."""
-    findings = (
-        Finding(
-            **artifact.cache_key.settings, result=artifact.facts, inputs=artifact.cache_key.inputs
-        )
-        for artifact in store.find_all(_FINDINGS)
-        if artifact.cache_key.version == _FINDINGS_VERSION
-    )
-    return sorted(findings, key=lambda finding: (finding.command, finding.model, finding.task))
-
-
-def group_by_command(findings: Iterable[Finding], key: str) -> Iterator[tuple[str, str, Json]]:
-    """Yield each command and model with its results by task, for the results with `key`."""
-    matching = (finding for finding in findings if key in finding.result)
-    for (command, model), group in groupby(
-        matching, lambda finding: (finding.command, finding.model)
-    ):
-        yield command, model, {finding.task: finding.result for finding in group}
 
 
 def readable_audit(shard: Artifact[Any]) -> Path | None:
@@ -222,6 +131,12 @@ class RunOutputs:
     @property
     def task_overlap(self) -> dict[str, OverlapCounts]:
         return self.stages["evaluate"].facts["overlap"] if "evaluate" in self.stages else {}
+
+    def check_sources(self, *sources: str) -> None:
+        """Raise if any of these names, which a user gave, is not one of the run's sources."""
+        for source in sources:
+            if source not in (known := self.clean_sources):
+                raise QuartzError(f"There is no source '{source}'. {suggestion(source, known)}")
 
     def group(self, source: str) -> str:
         """Return the group that a source belongs to in the mix."""
@@ -347,6 +262,14 @@ class RunOutputs:
     def plans(self) -> list[PhasePlan]:
         return self.train_plan.schedule.plans
 
+    def plans_through(self, phase: str) -> list[PhasePlan]:
+        """Return the plans up to and including this phase's."""
+        return self.plans[: [plan.name for plan in self.plans].index(phase) + 1]
+
+    def metrics_file(self, phase: str) -> Path:
+        """Return a finished phase's `metrics.jsonl`, in the store."""
+        return model_folder(self.model_artifact(phase)) / METRICS_FILE
+
     def model_artifact(self, phase: str) -> ModelArtifact:
         return next(m for m in self.stages["train"].parts if m.cache_key.settings["name"] == phase)
 
@@ -354,22 +277,6 @@ class RunOutputs:
         """Return the SHA-256 of each of a phase's weight files, by file name."""
         files = self.model_artifact(phase).files.items()
         return {Path(name).name: f["sha256"] for name, f in files if name.endswith(".safetensors")}
-
-
-@dataclass(frozen=True)
-class TrainedModel:
-    """The model after `step` of the last of these phases."""
-
-    outputs: RunOutputs
-    plans: list[PhasePlan]
-    step: int
-
-    @cached_property
-    def tokens(self) -> Counter[str]:
-        """The tokens that it was trained on over all phases, by source."""
-        schedule = self.outputs.train_plan.schedule
-        tokens = Counter(schedule.tokens(self.plans[-1].name, self.step))
-        return sum((Counter(schedule.tokens(plan.name)) for plan in self.plans[:-1]), tokens)
 
 
 def open_outputs(run: Run) -> RunOutputs:

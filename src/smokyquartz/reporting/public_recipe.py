@@ -9,8 +9,8 @@ from smokyquartz.core.recipe import Recipe
 from smokyquartz.core.store.facts import Json
 from smokyquartz.data.cleaning.redaction import mask_name
 from smokyquartz.data.readers import remote
+from smokyquartz.lineage.private_names import OUTSIDE_PATH
 
-_OUTSIDE_RECIPE_FOLDER = re.compile(r"/|~[^/]*/|(.*/)?\.\./")
 _URL_CHAIN = re.compile(r"::(?=[\w+.-]+:[/:]|[^@]*$)")  # between the links of an fsspec chain
 _SIGNATURE = re.compile(r"[?#][^/]*=.*")  # a query string that `remote` kept as a possible glob
 # The Hub asks for a token. Anywhere else, the host or a folder may be a shared link's secret.
@@ -44,7 +44,7 @@ def public_path(text: str) -> str:
     It can therefore be applied to every string, with no list of the keys that hold paths.
     """
     if not remote.is_url(text):
-        return f"…/{PurePath(text).name}" if _OUTSIDE_RECIPE_FOLDER.match(text) else text
+        return f"…/{PurePath(text).name}" if OUTSIDE_PATH.match(text) else text
     if len(links := _URL_CHAIN.split(text)) > 1:
         return "::".join(map(public_path, links))
     url = _SIGNATURE.sub("", remote.redact_url(text))

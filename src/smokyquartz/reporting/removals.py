@@ -11,12 +11,11 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from smokyquartz.core.amounts import format_value
+from smokyquartz.core.schema import AUDIT_FILE, CLEAN_REMOVED_FILE, CLEANED_FILE, DEDUP_REMOVED_FILE
 from smokyquartz.core.store.artifacts import Artifact
 from smokyquartz.core.store.tables import read_rows_by_id
 from smokyquartz.data.cleaning.redaction import public_rule
-from smokyquartz.data.dedup.inputs import CLEANED_FILE
 from smokyquartz.lineage.results import PassagePart
-from smokyquartz.lineage.why import AUDIT_FILE
 from smokyquartz.reporting.meanings import describe_language
 from smokyquartz.reporting.offending_passages import offending_passages
 from smokyquartz.reporting.outputs import RunOutputs, readable_audit
@@ -49,7 +48,7 @@ class RemovedRecord:
 
     id: str
     reason: str  # what the rule measured, or which copy was kept
-    passage: list[PassagePart]  # with its fault marked; empty if it is left out or may not be read
+    passage: list[PassagePart]  # the offending one; empty if the text is absent or unreadable
 
     @property
     def text(self) -> str:
@@ -107,9 +106,9 @@ def _removal_files(
     for source in sources:
         cleaned = outputs.shards["clean"][source]
         for shard in cleaned:
-            yield shard, "removed/clean.parquet", shard, AUDIT_FILE
+            yield shard, CLEAN_REMOVED_FILE, shard, AUDIT_FILE
         for shard, origin in zip(outputs.shards["dedup"][source], cleaned, strict=False):
-            yield shard, "removed/dedup.parquet", origin, CLEANED_FILE
+            yield shard, DEDUP_REMOVED_FILE, origin, CLEANED_FILE
 
 
 def _removed_rows(path: Path, rule: str) -> Iterator[_RemovedRow]:

@@ -1,7 +1,7 @@
-"""The evidence by which a curator judges a rule, for both the report and the explorer.
+"""Show what a cleaning rule does, for both the report and the explorer.
 
-It is the signal's histogram, the records nearest the threshold, and what another threshold would
-change. It all comes from the audit, which has every signal, so nothing is cleaned again.
+The evidence is the signal's histogram, the records nearest the threshold, and what another
+threshold would change. The audit has every signal, so nothing is cleaned again.
 """
 
 import math
@@ -41,7 +41,7 @@ _MAX_RECORDS = 4_000_000  # of all sources; a signal takes 4 bytes for each
 _MIN_SOURCE_RECORDS = 20_000
 _CACHED_RULES, _CACHED_EDITS = 8, 64
 _MAX_LANGUAGES = 8
-_NEAR_COPIES = ("near_copy", "earlier_near_copy")
+NEAR_COPY_RULES = ("near_copy", "earlier_near_copy")
 _LOWER, _HIGHER = 0.8, 1.25  # the alternatives to a threshold, as its multiples
 
 
@@ -55,7 +55,7 @@ class Threshold(NamedTuple):
     failing: int  # whether or not an earlier rule was recorded as their reason
 
 
-class Example(NamedTuple):
+class RuleExample(NamedTuple):
     """A record on one side of a threshold."""
 
     id: str
@@ -68,7 +68,6 @@ class WhatIf(NamedTuple):
     """What one threshold for all of the sources' records would change, before deduplication."""
 
     threshold: float | None  # None switches the rule off
-    failing: int
     more_records: int  # that cleaning keeps now
     more_characters: int
     fewer_records: int  # that this rule alone removes now
@@ -105,8 +104,9 @@ class RunEvidence:
 
     def rule_names(self, sources: Sequence[str]) -> list[str]:
         """List the rules that removed most first, then the others in force, then those off."""
+        self._outputs.check_sources(*sources)
         removed = Counter[str]()
-        for source in self._checked(sources):
+        for source in sources:
             for loss in self._outputs.accounts[source].losses:
                 removed[loss.reason] += loss.records
         in_force = (rule.name for source in sources for rule in self._outputs.rules[source])
@@ -115,10 +115,11 @@ class RunEvidence:
 
     def edit_names(self, sources: Sequence[str]) -> list[str]:
         """List the edits that were made in these sources, starting with the one that cut most."""
-        return [*edit_totals(self._outputs, self._checked(sources))]
+        self._outputs.check_sources(*sources)
+        return [*edit_totals(self._outputs, sources)]
 
     def _audit(self, source: str) -> SourceAudit:
-        self._checked([source])
+        self._outputs.check_sources(source)
         shards = range(len(self._outputs.shards["clean"][source]))
         share = self._max_records / max(self._outputs.clean_sources[source]["records"], 1)
         return SourceAudit(
@@ -135,12 +136,6 @@ class RunEvidence:
             raise QuartzError(f"There is no edit '{name}'. {suggestion(name, known)}")
         return EditEvidence(self._outputs, name, sources)
 
-    def _checked(self, sources: Sequence[str]) -> Sequence[str]:
-        for source in sources:
-            if source not in (known := self._outputs.clean_sources):
-                raise QuartzError(f"There is no source '{source}'. {suggestion(source, known)}")
-        return sources
-
 
 class RuleEvidence:
     """The evidence on one rule in some sources, whether or not it is in force there.
@@ -156,7 +151,8 @@ class RuleEvidence:
         built_in = builtin_table("rules")["rules"].get(name, {})
         self.above = stored[0].above if stored else "above" in built_in
         self._limits = rule_limits(outputs, name, self.sources)
-        self._is_earlier = self.signal in EARLIER_MEANINGS and any(
+        # The run was cleaned by a release in which this signal meant something else.
+        self._is_legacy_signal = self.signal in EARLIER_MEANINGS and any(
             "repeated_spam" in audit.columns for audit in audits
         )
 
@@ -167,14 +163,16 @@ class RuleEvidence:
             return (
                 f"Removes {RULE_MEANINGS.get(self.name, 'what a function of the recipe rejects')}."
             )
-        meanings = EARLIER_MEANINGS if self._is_earlier else SIGNAL_MEANINGS
+        meanings = EARLIER_MEANINGS if self._is_legacy_signal else SIGNAL_MEANINGS
         return f"Removes a record by {meanings[self.signal]}."
 
     @property
     def adjustable(self) -> bool:
-        """Whether the effect of another threshold can be told."""
+        """Whether the audit can predict the effect of another threshold."""
         return (
-            self.name not in YES_OR_NO_RULES and not self._is_earlier and bool(self._measured.any())
+            self.name not in YES_OR_NO_RULES
+            and not self._is_legacy_signal
+            and bool(self._measured.any())
         )
 
     @cached_property
@@ -189,7 +187,7 @@ class RuleEvidence:
                 self._count(rows & self._fails),
             )
             for limit, scopes in self._limits.items()
-            if (rows := self._applied == np.float32(limit)).any()
+            if (rows := self._record_limits == np.float32(limit)).any()
         ]
         return thresholds if self.name not in YES_OR_NO_RULES else []
 
@@ -202,7 +200,7 @@ class RuleEvidence:
         """Draw a histogram for each threshold, or one of all records if the rule is off."""
         if self.name == "language":
             return [*self._language_charts(width)]
-        if self.name in _NEAR_COPIES:
+        if self.name in NEAR_COPY_RULES:
             return [*self._similarity_charts(width)]
         if self.name in YES_OR_NO_RULES or not self._measured.any():
             return []
@@ -214,11 +212,11 @@ class RuleEvidence:
         """Draw the histogram of the records that one threshold applies to."""
         rows, title, marks, limit = self._measured, ", ".join(self.sources), {}, proposed
         if threshold:
-            rows, title = self._applied == np.float32(threshold.limit), threshold.scope
+            rows, title = self._record_limits == np.float32(threshold.limit), threshold.scope
             limit = threshold.limit
             marks[limit] = f"removes {threshold.condition}"
         if proposed is not None:
-            marks.setdefault(self._checked(proposed), f"proposed: {format_value(proposed)}")
+            marks.setdefault(self._valid_threshold(proposed), f"proposed: {format_value(proposed)}")
         return threshold_chart(
             self._values[rows],
             None if self._weights is None else self._weights[rows],
@@ -232,19 +230,21 @@ class RuleEvidence:
 
     def nearest(
         self, removed: bool = True, count: int = 4, start: int = 0, proposed: float | None = None
-    ) -> list[Example]:
+    ) -> list[RuleExample]:
         """Return the records on one side of the threshold, or of `proposed`, nearest first.
 
-        Those whose fate this rule alone decides come before those that fail another rule too.
+        Those that fail no other rule come first.
         """
-        limits = self._applied if proposed is None else np.float32(self._checked(proposed))
+        limits = (
+            self._record_limits if proposed is None else np.float32(self._valid_threshold(proposed))
+        )
         fails = self._fails if proposed is None else self._would_fail(proposed)
         distances = np.abs(self._values - limits)
         on_side = (fails == removed) & self._measured & ~np.isnan(distances)
         rows = np.empty(0, np.int64)
-        for decides in (self._decides, ~self._decides):
+        for passes_others in (self._passes_others, ~self._passes_others):
             if (wanted := start + count - len(rows)) > 0:
-                candidates = np.flatnonzero(on_side & decides)
+                candidates = np.flatnonzero(on_side & passes_others)
                 rows = np.append(rows, candidates[_smallest(distances[candidates], wanted)])
         return self._examples(rows[start:])
 
@@ -256,11 +256,13 @@ class RuleEvidence:
         if threshold is not None and not self.adjustable:
             raise QuartzError(f"This run cannot tell what another threshold of {self.name} does.")
         fails = self._would_fail(threshold)
-        more, fewer = fails & self._decides & ~self._fails, ~fails & self._decides & self._fails
+        more, fewer = (
+            fails & self._passes_others & ~self._fails,
+            ~fails & self._passes_others & self._fails,
+        )
         value = False if threshold is None else int(threshold) if threshold % 1 == 0 else threshold
         return WhatIf(
             threshold,
-            self._count(fails),
             self._count(more),
             self._count(more, self._sizes),
             self._count(fewer),
@@ -314,13 +316,13 @@ class RuleEvidence:
         return self._join(lambda audit: audit.fails(self.name))
 
     @cached_property
-    def _decides(self) -> Mask:
-        """Which records no other rule removes."""
+    def _passes_others(self) -> Mask:
+        """Which records fail no other rule."""
         alone = self._fails & self._join(lambda audit: audit.failures == 1)
         return np.asarray(alone | self._join(lambda audit: audit.kept))
 
     @cached_property
-    def _applied(self) -> NDArray[np.float32]:
+    def _record_limits(self) -> NDArray[np.float32]:
         """Each record's threshold, or NaN where it is exempt."""
 
         def of_source(audit: SourceAudit) -> NDArray[np.float32]:
@@ -343,14 +345,14 @@ class RuleEvidence:
         factors = [array[rows] for array in (sizes, self._weights) if array is not None]
         return round(np.prod(factors, 0, np.float64).sum()) if factors else int(rows.sum())
 
-    def _checked(self, threshold: float) -> float:
+    def _valid_threshold(self, threshold: float) -> float:
         if not abs(threshold) < 1e15 or (self.name == "top_share" and not 0 < threshold <= 1):
             wanted = "a share above 0 and up to 1" if self.name == "top_share" else "a usual number"
             raise QuartzError(f"{threshold} is no threshold for {self.name}. Give {wanted}.")
         return threshold
 
     def _would_fail(self, threshold: float | None) -> Mask:
-        limit = math.nan if threshold is None else np.float32(self._checked(threshold))
+        limit = math.nan if threshold is None else np.float32(self._valid_threshold(threshold))
         beyond = self._values > limit if self.above else self._values < limit
         return np.asarray(beyond & self._measured)
 
@@ -361,7 +363,7 @@ class RuleEvidence:
             yield f"{self.signal} was not measured. Set the rule and clean again to see it."
         elif not self._limits:
             yield "The rule is off here."
-        elif exempt := self._count(self._join(lambda a: a.judged) & np.isnan(self._applied)):
+        elif exempt := self._count(self._join(lambda a: a.judged) & np.isnan(self._record_limits)):
             yield f"Not drawn: {pluralize(exempt, 'record')} that the rule does not apply to."
         if self._weights is not None:
             yield f"Estimated from a sample of {len(self._values):,} records."
@@ -402,7 +404,7 @@ class RuleEvidence:
                 width=width,
             )
 
-    def _examples(self, rows: NDArray[np.int64]) -> list[Example]:
+    def _examples(self, rows: NDArray[np.int64]) -> list[RuleExample]:
         starts = np.cumsum([0, *map(len, self._audits)])
         owners = np.searchsorted(starts, rows, "right") - 1
         records = [
@@ -417,8 +419,10 @@ class RuleEvidence:
             measure = f"{self.signal} {format_value(value)}"
             if self.name == "language":
                 measure = describe_language(record.language)
-            fate = f"removed by {record.rule}" if record.rule else "kept by cleaning"
-            examples.append(Example(record.id, f"{measure}, {fate}", passage, not record.rule))
+            outcome = f"removed by {record.rule}" if record.rule else "kept by cleaning"
+            examples.append(
+                RuleExample(record.id, f"{measure}, {outcome}", passage, not record.rule)
+            )
         return examples
 
 

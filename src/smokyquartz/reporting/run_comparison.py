@@ -21,7 +21,6 @@ from smokyquartz.reporting.removals import removed_by_rule
 from smokyquartz.reporting.render import render_template
 from smokyquartz.reporting.score_tables import PAIRED_COLUMNS, paired_cells
 from smokyquartz.reporting.tables import Table
-from smokyquartz.training.artifacts import METRICS_FILE, model_folder
 
 _MAX_POINTS = 300  # of one run's curve, shared among its phases by their steps
 LOSS_TITLE, TOKENS_TITLE = "Training loss, nats per token", "Tokens trained on"
@@ -135,7 +134,7 @@ class Comparison:
             title = f"Difference from {self.runs[0]}, in {unit}"
             yield Figure(
                 "Differences with 95% intervals. A grey one is not distinguishable from zero.",
-                [difference_chart(panels, title=title, x_label=title, one_axis=True)],
+                [difference_chart(panels, title=title, x_label=title)],
             )
 
 
@@ -153,10 +152,8 @@ def recipe_differences(runs: Mapping[str, RunOutputs]) -> dict[str, ByRun]:
 def corpus_differences(runs: Mapping[str, RunOutputs]) -> dict[str, dict[str, ByRun]]:
     """Find how each source differs: in its size, its text, and what each rule removed."""
     removals = {run: removed_by_rule(outputs) for run, outputs in runs.items()}
-    rules, differences = (
-        dict.fromkeys(rule for by_rule in removals.values() for rule in by_rule),
-        {},
-    )
+    rules = dict.fromkeys(rule for by_rule in removals.values() for rule in by_rule)
+    differences = {}
     for source in dict.fromkeys(name for outputs in runs.values() for name in outputs.kept):
         measures: dict[str, dict[str, Any]] = {run: {} for run in runs}
         for run, outputs in runs.items():
@@ -179,11 +176,10 @@ def corpus_differences(runs: Mapping[str, RunOutputs]) -> dict[str, dict[str, By
 
 def loss_curve(outputs: RunOutputs, last_phase: str) -> LossCurve:
     """Downsample the training loss up to the end of a phase, against the tokens trained on."""
-    plans = outputs.plans[: [plan.name for plan in outputs.plans].index(last_phase) + 1]
+    plans = outputs.plans_through(last_phase)
     curve, start, steps = LossCurve([], []), 0, sum(plan.steps for plan in plans)
     for plan in plans:
-        file = model_folder(outputs.model_artifact(plan.name)) / METRICS_FILE
-        losses = load_metrics(file, [*outputs.kept]).series["loss"]
+        losses = load_metrics(outputs.metrics_file(plan.name), [*outputs.kept]).series["loss"]
         points = downsample(losses, max(_MAX_POINTS * plan.steps // steps, 1))
         finite = np.isfinite(points.mean)
         curve.tokens.extend((start + points.step[finite] * plan.batch_tokens).tolist())

@@ -11,14 +11,12 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from smokyquartz.core.schema import REMOVED
+from smokyquartz.core.schema import AUDIT_FILE, CLEANED_FILE, DEDUP_REMOVED_FILE, REMOVED
 from smokyquartz.core.store.artifacts import Artifact
 from smokyquartz.core.store.tables import explaining_corruption, read_row_groups, read_rows_by_id
 from smokyquartz.data.cleaning.policy import MOSTLY_CHINESE
 from smokyquartz.data.cleaning.redaction import RULE_DESCRIPTIONS
-from smokyquartz.data.dedup.inputs import CLEANED_FILE
 from smokyquartz.data.quality.scorer import rank_scores, score_quantiles
-from smokyquartz.lineage.why import AUDIT_FILE
 from smokyquartz.reporting.outputs import RunOutputs, readable_audit
 
 _CACHED_SIGNALS, _CACHED_RECORDS = 16, 256
@@ -88,7 +86,7 @@ class SourceAudit:
     def dedup_removals(self) -> pa.Table:
         """The `id`, `rule` and `value` of each record that dedup removed."""
         empty = REMOVED.empty_table().select(["id", "rule", "value"])
-        files = (shard.folder / "removed/dedup.parquet" for shard in self._dedup_shards)
+        files = (shard.folder / DEDUP_REMOVED_FILE for shard in self._dedup_shards)
         tables = (table for file in files for table in read_row_groups(file, empty.column_names))
         return pa.concat_tables([empty, *tables]).combine_chunks()
 
@@ -114,11 +112,11 @@ class SourceAudit:
 
     def fails(self, rule: str) -> Mask:
         """Return which records fail a built-in rule, whatever reason was recorded for them."""
-        return self._listing(rule, *self._failed)
+        return self._rows_with(rule, *self._failed)
 
     def edited(self, edit: str) -> Mask:
         """Return which records an edit changed, in cleaning or in dedup."""
-        return self._listing(edit, *self._edits)
+        return self._rows_with(edit, *self._edits)
 
     def row_of(self, record_id: str) -> int | None:
         row: int = pc.index(self.ids, record_id).as_py()
@@ -145,7 +143,7 @@ class SourceAudit:
         rows = pc.list_parent_indices(lists).to_numpy()
         return rows, lists.flatten().field("name").dictionary_encode()
 
-    def _listing(self, name: str, rows: NDArray[np.int64], names: pa.DictionaryArray) -> Mask:
+    def _rows_with(self, name: str, rows: NDArray[np.int64], names: pa.DictionaryArray) -> Mask:
         listed = np.zeros(len(self), bool)
         listed[rows[has_label(names, [name])]] = True
         return listed

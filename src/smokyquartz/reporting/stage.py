@@ -14,17 +14,11 @@ from smokyquartz.core.errors import QuartzError
 from smokyquartz.core.store.artifacts import Artifact, StageOutput, by_stage_name
 from smokyquartz.core.store.cache_key import CacheKey
 from smokyquartz.core.store.files import digest_json
-from smokyquartz.core.store.run import REPORT_FILE as REPORT_FILE
-from smokyquartz.core.store.run import Run
+from smokyquartz.core.store.run import REPORT_FILE, Run
 from smokyquartz.core.store.stage import Stage
 from smokyquartz.data.cleaning.redaction import mask_name
-from smokyquartz.reporting.outputs import (
-    Finding,
-    RunOutputs,
-    delete_findings,
-    open_outputs,
-    save_finding,
-)
+from smokyquartz.reporting.findings import Finding, delete_findings, save_finding
+from smokyquartz.reporting.outputs import RunOutputs, open_outputs
 from smokyquartz.reporting.public_recipe import public_path
 
 VERSION = 5

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from smokyquartz.core.amounts import format_value
+from smokyquartz.data.cleaning.policy import ThresholdRule
 from smokyquartz.data.cleaning.redaction import BLOCKED_URL, RULE_DESCRIPTIONS, USER_RULES
 from smokyquartz.reporting.outputs import RunOutputs
 
@@ -54,6 +55,13 @@ def describe_scopes(outputs: RunOutputs, scopes: Sequence[Scope]) -> str:
 
 def describe_condition(above: bool, limit: float) -> str:
     return f"{'above' if above else 'below'} {format_value(limit)}"
+
+
+def describe_threshold(rule: ThresholdRule) -> str:
+    """Describe a threshold, such as `below 25`, with the one for Chinese if it differs."""
+    chinese = "none" if rule.chinese_limit is None else format_value(rule.chinese_limit)
+    differs = "" if rule.chinese_limit == rule.limit else f" (Chinese: {chinese})"
+    return describe_condition(rule.above, rule.limit) + differs
 
 
 def describe_rule(outputs: RunOutputs, name: str, sources: Sequence[str]) -> str:

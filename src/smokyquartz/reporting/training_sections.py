@@ -26,7 +26,6 @@ from smokyquartz.reporting.data_sections import raw_sizes
 from smokyquartz.reporting.outputs import RunOutputs
 from smokyquartz.reporting.tables import Table
 from smokyquartz.tokens.phases import PhasePlan
-from smokyquartz.training.artifacts import METRICS_FILE, model_folder
 
 _CURVE_POINTS = 300  # of a curve over all phases
 _MIN_PHASE_POINTS = 20  # of one phase
@@ -141,11 +140,8 @@ def training_blocks(outputs: RunOutputs) -> Iterator[Block]:
     plans, sources = outputs.plans, [*outputs.kept]
     yield phase_table(plans)
     yield from exclusion_notes(plans)
-    files = {
-        plan.name: model_folder(outputs.model_artifact(plan.name)) / METRICS_FILE for plan in plans
-    }
-    metrics = {name: load_metrics(file, sources) for name, file in files.items()}
-    starts = dict(zip(metrics, accumulate((plan.steps for plan in plans), initial=0), strict=False))
+    metrics = {plan.name: load_metrics(outputs.metrics_file(plan.name), sources) for plan in plans}
+    starts = _steps_before(metrics)
     marks = {starts[plan.name] + 1.0: plan.name for plan in plans[1:]}
     marks |= {
         starts[plan.name] + step: text
@@ -163,13 +159,13 @@ def training_blocks(outputs: RunOutputs) -> Iterator[Block]:
             else ""
         ),
         [
-            _metric_chart(metrics, starts, marks, "loss", "Training loss, nats per token"),
-            _metric_chart(metrics, starts, marks, "learning_rate", "Learning rate"),
+            _metric_chart(metrics, marks, "loss", "Training loss, nats per token"),
+            _metric_chart(metrics, marks, "learning_rate", "Learning rate"),
         ],
     )
     sizes = raw_sizes(outputs)
     largest_first = sorted(sources, key=lambda name: -sizes[name])  # to match the colours
-    if charts := [*_held_out_charts(metrics, starts, marks, largest_first)]:
+    if charts := [*_held_out_charts(metrics, marks, largest_first)]:
         yield Figure("Bits per byte on each source's held-out documents.", charts)
         yield held_out_table(phases)
     if lines := [*_position_lines(phases)]:
@@ -187,18 +183,15 @@ def divergence_blocks(outputs: RunOutputs) -> Iterator[Block]:
         return
     plan = divergence.plan
     yield CodeListing(f"{divergence.summary} {divergence.advice}", "toml", divergence.toml)
-    metrics, starts = (
-        {plan.name: load_metrics(divergence.metrics_file, [*outputs.kept])},
-        {plan.name: 0},
-    )
+    metrics = {plan.name: load_metrics(divergence.metrics_file, [*outputs.kept])}
     marks = {step: text for step, text in change_marks(plan).items() if step <= divergence.step}
     if divergence.checkpoint:
         marks[divergence.checkpoint] = "last good checkpoint"
     yield Figure(
         f"The phase '{plan.name}' until it was stopped. A step that was not finite has no loss.",
-        _health_charts(metrics, starts, marks),
+        _health_charts(metrics, marks),
     )
-    yield phase_table(outputs.plans[: outputs.plans.index(plan) + 1])
+    yield phase_table(outputs.plans_through(plan.name))
 
 
 def unfinished_blocks(outputs: RunOutputs) -> Iterator[Block]:
@@ -218,9 +211,7 @@ def unfinished_blocks(outputs: RunOutputs) -> Iterator[Block]:
     )
     yield CodeListing(summary, "text", training.failure) if training.failure else summary
     if metrics:
-        steps = (phase.steps for phase in metrics.values())
-        starts = dict(zip(metrics, accumulate(steps, initial=0), strict=False))
-        yield Figure("The training so far.", _health_charts(metrics, starts, {}))
+        yield Figure("The training so far.", _health_charts(metrics, {}))
     yield phase_table(outputs.plans)
 
 
@@ -301,9 +292,13 @@ def _optimizer_settings(plans: Sequence[PhasePlan]) -> str:
     return "".join(f" In {', '.join(names)}: {settings}." for settings, names in phases.items())
 
 
-def _health_charts(
-    phases: Mapping[str, PhaseMetrics], starts: Mapping[str, int], marks: Mapping[float, str]
-) -> list[str]:
+def _steps_before(phases: Mapping[str, PhaseMetrics]) -> dict[str, int]:
+    """Count the steps that precede each phase."""
+    steps = (metrics.steps for metrics in phases.values())
+    return dict(zip(phases, accumulate(steps, initial=0), strict=False))
+
+
+def _health_charts(phases: Mapping[str, PhaseMetrics], marks: Mapping[float, str]) -> list[str]:
     """Chart the loss, the gradient norm and the learning rate, where they have a finite value."""
     titles = {
         "loss": "Training loss, nats per token",
@@ -311,21 +306,17 @@ def _health_charts(
         "learning_rate": "Learning rate",
     }
     return [
-        _metric_chart(phases, starts, marks, series, title)
+        _metric_chart(phases, marks, series, title)
         for series, title in titles.items()
         if any(np.isfinite(metrics.series[series]).any() for metrics in phases.values())
     ]
 
 
 def _metric_chart(
-    phases: Mapping[str, PhaseMetrics],
-    starts: Mapping[str, int],
-    marks: Mapping[float, str],
-    series: str,
-    title: str,
+    phases: Mapping[str, PhaseMetrics], marks: Mapping[float, str], series: str, title: str
 ) -> str:
-    """Chart one metric over all phases. `starts` has the steps that precede each phase."""
-    lines = []
+    """Chart one metric over all phases."""
+    starts, lines = _steps_before(phases), []
     for name, metrics in phases.items():
         max_points = _CURVE_POINTS * metrics.steps // sum(phase.steps for phase in phases.values())
         curve = downsample(
@@ -336,11 +327,9 @@ def _metric_chart(
 
 
 def _held_out_charts(
-    phases: Mapping[str, PhaseMetrics],
-    starts: Mapping[str, int],
-    marks: Mapping[float, str],
-    sources: Sequence[str],
+    phases: Mapping[str, PhaseMetrics], marks: Mapping[float, str], sources: Sequence[str]
 ) -> Iterator[str]:
+    starts = _steps_before(phases)
     scores = {
         starts[name] + step: by_source
         for name, metrics in phases.items()

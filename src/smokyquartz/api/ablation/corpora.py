@@ -20,17 +20,15 @@ from smokyquartz.core.corpus import corpus_shards, filter_split
 from smokyquartz.core.errors import QuartzError
 from smokyquartz.core.permutation import seeded_permutation
 from smokyquartz.core.recipe import Recipe, Source, parse_recipe
-from smokyquartz.core.schema import TRAIN, VALIDATION
+from smokyquartz.core.schema import AUDIT_FILE, CLEANED_FILE, TRAIN, VALIDATION
 from smokyquartz.core.store.artifacts import Artifact, StageArtifacts, StageOutput, by_stage_name
 from smokyquartz.core.store.cache_key import CacheKey
 from smokyquartz.core.store.record import StartingModel
 from smokyquartz.core.store.run import Run
 from smokyquartz.core.workers import Executor
 from smokyquartz.data.cleaning.edit_buffer import undo_edits
-from smokyquartz.data.dedup.inputs import CLEANED_FILE
 from smokyquartz.data.readers.sample import sample_source
 from smokyquartz.data.readers.shards import plan_source
-from smokyquartz.lineage.why import AUDIT_FILE
 from smokyquartz.pipeline import StageName
 from smokyquartz.tokens.exclusion import resolve_exclusions
 from smokyquartz.tokens.tokenizer.stage import read_starting_model

@@ -17,7 +17,14 @@ import pyarrow.parquet as pq
 
 from smokyquartz.core.recipe import Recipe, Source
 from smokyquartz.core.recipe.data import CLEANING_FORMAT, SourceCleaningConfig
-from smokyquartz.core.schema import CLEANED, REMOVED, parquet_writer
+from smokyquartz.core.schema import (
+    AUDIT_FILE,
+    CLEAN_REMOVED_FILE,
+    CLEANED,
+    CLEANED_FILE,
+    REMOVED,
+    parquet_writer,
+)
 from smokyquartz.core.store.artifacts import CleanArtifact, CleanShardArtifact, StageOutput
 from smokyquartz.core.store.cache_key import CacheKey
 from smokyquartz.core.store.digest_cache import DigestCache
@@ -154,9 +161,9 @@ def clean_shard(args: _CleanShardArgs, folder: Path) -> CleanShardFacts:
     # The thresholds go in the Parquet metadata, so that a copy of an audit file explains itself.
     rules = _rules_by_kind(cleaner.policies)
     files = {
-        "cleaned/part.parquet": CLEANED,
-        "removed/clean.parquet": REMOVED,
-        "audit/clean.parquet": audit_schema().with_metadata({"rules": json.dumps(rules)}),
+        CLEANED_FILE: CLEANED,
+        CLEAN_REMOVED_FILE: REMOVED,
+        AUDIT_FILE: audit_schema().with_metadata({"rules": json.dumps(rules)}),
     }
     notes: Json = {}
     skipped: list[SkippedFile] = []
@@ -224,7 +231,7 @@ def _run(
             cleaner.scorer = scorer
             inputs["the scorer"] = scorer_artifact.digest(f"{SCORER_FOLDER}/")
         if scored := [shard for shard in first_pass if shard.facts["source"] == name]:
-            files = (shard.folder / "audit/clean.parquet" for shard in scored)
+            files = (shard.folder / AUDIT_FILE for shard in scored)
             cleaner.ranking = build_ranking(
                 pq.read_table(file, columns=RANKED_COLUMNS) for file in files
             )

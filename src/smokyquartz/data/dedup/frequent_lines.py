@@ -2,7 +2,7 @@
 
 Frequency alone does not show it: headings, the steps of recipes and famous quotations repeat too.
 So the share of documents that a passage needs depends on where it stands, on its length, and on
-whether it has the words with which a site speaks of itself.
+whether it has site terms, such as "subscribe" or "copyright".
 """
 
 from collections.abc import Sequence
@@ -39,8 +39,8 @@ _MIN_MENU_UNITS = 4
 _TERM_LISTS = ("site", "notices", "notice_terms")
 
 
-class _Wording(NamedTuple):
-    """What each passage's own characters show."""
+class _TextFeatures(NamedTuple):
+    """The features of each passage that depend on its text alone."""
 
     terms: Offsets  # how many different site terms it has; an address counts as two
     is_content: Mask  # a quotation, a marked heading, a list item, a formula or the like
@@ -63,18 +63,18 @@ def choose_cuts(
     order = np.argsort(passages.spans.starts, kind="stable")
     order = order[allowed[passages.spans.rows, passages.forms][order]]
     passages, shares = passages.where(order), shares[order]
-    wording = _read_wording(texts, passages)
+    features = _text_features(texts, passages)
 
     # A frequent line is judged as a whole, and not by its sentences.
     is_line = passages.forms == LINE
     apart = (passages.forms == SENTENCE) & ~np.isin(passages.lines, passages.lines[is_line])
-    judged = np.flatnonzero((is_line | apart) & ~wording.is_content)
+    judged = np.flatnonzero((is_line | apart) & ~features.is_content)
     cut = np.zeros(len(order), bool)
-    terms, has_words = wording.terms[judged], wording.has_words[judged]
+    terms, has_words = features.terms[judged], features.has_words[judged]
     cut[judged] = _is_boilerplate(
         texts, lines, passages.where(judged), shares[judged], terms, has_words
     )
-    cut |= _is_site_suffix(texts, passages, shares, wording)
+    cut |= _is_site_suffix(texts, passages, shares, features)
     cut[cut] = ~_is_protected(texts, passages.spans.where(cut))
     spans, forms = _removal_spans(texts, lines, passages.where(cut))
     left = np.diff(texts.offsets) - np.bincount(spans.rows, spans.ends - spans.starts, len(enabled))
@@ -82,8 +82,8 @@ def choose_cuts(
     return spans.where(enough), forms[enough]
 
 
-def _read_wording(texts: StringBuffer, passages: Passages) -> _Wording:
-    """Read each distinct passage once."""
+def _text_features(texts: StringBuffer, passages: Passages) -> _TextFeatures:
+    """Compute the features, once for each distinct passage."""
     _, firsts, inverse = np.unique(passages.hashes, return_index=True, return_inverse=True)
     distinct = read_spans(texts, passages.spans.where(firsts))
     strings, units = to_arrow(*distinct), split_units(distinct)
@@ -98,7 +98,7 @@ def _read_wording(texts: StringBuffer, passages: Passages) -> _Wording:
     has_words = ~_matches(strings, "wordless")
     is_content = _matches(strings, "content")[inverse]
     is_content |= _matches(strings, "unopened")[inverse] & (passages.forms == SENTENCE)
-    return _Wording((terms * has_words)[inverse], is_content, has_words[inverse])
+    return _TextFeatures((terms * has_words)[inverse], is_content, has_words[inverse])
 
 
 def _matches(strings: pa.Array, name: str) -> Mask:
@@ -156,10 +156,10 @@ def _is_cited(texts: StringBuffer, lines: Lines, numbers: Offsets) -> Mask:
 
 
 def _is_site_suffix(
-    texts: StringBuffer, passages: Passages, shares: NDArray[np.float64], wording: _Wording
+    texts: StringBuffer, passages: Passages, shares: NDArray[np.float64], features: _TextFeatures
 ) -> Mask:
     """Mark the suffixes that name a site. A dash needs more documents: it also starts a gloss."""
-    suffixes = np.flatnonzero((passages.forms == SUFFIX) & wording.has_words)
+    suffixes = np.flatnonzero((passages.forms == SUFFIX) & features.has_words)
     spans = passages.spans.where(suffixes)
     needed = np.where(matches_at(texts, spans.starts, "_", "|", "｜"), _BAR_SUFFIX, _DASH_SUFFIX)
     chosen = np.zeros(len(shares), bool)

@@ -11,13 +11,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from smokyquartz.core.recipe import Recipe
+from smokyquartz.core.schema import CLEANED_FILE
 from smokyquartz.core.store.artifacts import CleanArtifact, CorpusArtifact, StageOutput
 from smokyquartz.core.store.facts import DedupFacts, DedupShardFacts, DedupSourceFacts
 from smokyquartz.core.store.files import digest_json
 from smokyquartz.core.store.run import Run
 from smokyquartz.core.store.stage import Stage, StageContext
 from smokyquartz.data.dedup.inputs import (
-    CLEANED_FILE,
     CLEANED_TEXT,
     EarlierRun,
     cleaned_text_digest,

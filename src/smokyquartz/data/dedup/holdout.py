@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from smokyquartz.core.recipe import Recipe, Source
 from smokyquartz.core.recipe.data import ValidationConfig
-from smokyquartz.core.schema import VALIDATION, WITHHELD, parquet_writer
+from smokyquartz.core.schema import CLEANED_FILE, VALIDATION, WITHHELD, parquet_writer
 from smokyquartz.core.store.artifacts import CleanArtifact
 from smokyquartz.core.store.cache_key import CacheKey
 from smokyquartz.core.store.digest_cache import DigestCache
@@ -31,7 +31,7 @@ from smokyquartz.core.text.kernel import Offsets
 from smokyquartz.core.workers import Executor
 from smokyquartz.data.cleaning.cleaner import Cleaner
 from smokyquartz.data.dedup.holdout_filter import find_holdout_copies
-from smokyquartz.data.dedup.inputs import CLEANED_FILE, VERSION, hash_shards, shard_segments
+from smokyquartz.data.dedup.inputs import VERSION, hash_shards, shard_segments
 from smokyquartz.data.dedup.segments import DedupBlock, DedupSegment
 from smokyquartz.data.dedup.shuffle import ShuffleContext
 from smokyquartz.data.readers.layouts import HELD_OUT_META

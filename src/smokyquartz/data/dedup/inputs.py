@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from smokyquartz.core.errors import MissingInputError, QuartzError
+from smokyquartz.core.schema import CLEANED_FILE
 from smokyquartz.core.store.artifacts import Artifact, CleanArtifact, CorpusArtifact
 from smokyquartz.core.store.cache_key import CacheKey
 from smokyquartz.core.store.facts import TextShardFacts
@@ -33,8 +34,6 @@ REMOVALS_STEP = "dedup-removals"
 SPLITS_STEP = "dedup-splits"
 CUTS_STEP = "dedup-cuts"
 CONTAMINATION_STEP = "dedup-contamination"
-
-CLEANED_FILE = "cleaned/part.parquet"
 
 
 def cleaned_text_digest(shard: Artifact) -> str:
@@ -68,7 +67,7 @@ def _make_hashes(
     others: Sequence[Artifact[HashFacts] | None],
     fold_scripts: bool,
 ) -> list[Artifact[HashFacts]]:
-    """Make each shard's hashes. `others` has any stored ones that fold the other way."""
+    """Make each shard's hashes. `others` has any stored under the other `fold_scripts`."""
     tasks = [
         # Compressed text is about a third of its size.
         ShardTask(key, (shard.folder / CLEANED_FILE, other), 3 * shard.size(CLEANED_FILE))

@@ -23,9 +23,9 @@ from smokyquartz.data.dedup.shuffle import ColumnBatch, ShuffleContext, ShuffleO
 
 LSH_RECALL = 0.9  # of pairs whose similarity is just the threshold
 
-# Steps are numbered from 1 in this order. Each has a second rule for duplicates of an earlier run.
-_STEPS = ["same_url", "exact_copy", "near_copy"]
-_RULES = ["", *_STEPS, *(f"earlier_{step}" for step in _STEPS)]
+# Steps are numbered from 1 in this order. Each has a second rule for an earlier run's copies.
+DUPLICATE_RULES = ["same_url", "exact_copy", "near_copy"]
+_RULES = ["", *DUPLICATE_RULES, *(f"earlier_{step}" for step in DUPLICATE_RULES)]
 _URL, _EXACT, _NEAR = 1, 2, 3
 
 _DECISION = np.dtype([("step", np.int8), ("survivor", np.int64), ("similarity", np.float64)])
@@ -159,7 +159,7 @@ def _write_removals(
     order = np.argsort(documents)
     rows, decisions = documents[order] - context.starts[block_index], decisions[order]
     in_earlier_run = decisions["survivor"] < context.starts[earlier_blocks]
-    rules = decisions["step"] + len(_STEPS) * in_earlier_run
+    rules = decisions["step"] + len(DUPLICATE_RULES) * in_earlier_run
     columns = {
         "rule": pa.DictionaryArray.from_arrays(rules.astype(np.int8), _RULES),
         "value": pa.array(decisions["similarity"].copy(), mask=np.isnan(decisions["similarity"])),

@@ -19,7 +19,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from smokyquartz.core.schema import REMOVED
+from smokyquartz.core.schema import AUDIT_FILE, REMOVED
 from smokyquartz.core.store.artifacts import Artifact
 from smokyquartz.core.store.tables import (
     partition_rows,
@@ -38,7 +38,6 @@ from smokyquartz.data.dedup.urls import normalise_url
 # These limits are fixed, so that no stored file depends on the memory setting.
 _MAX_SEGMENT_BYTES, _MAX_SEGMENT_DOCUMENTS = 32 * 2**20, 2**17
 
-AUDIT_FILE = "audit/clean.parquet"
 
 HASH_BYTES = {"sha256": 32, "url": 16, "signature": 2 * NUM_HASHES}
 REMOVALS_SCHEMA = pa.schema(

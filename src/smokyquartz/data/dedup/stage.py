@@ -5,22 +5,16 @@ writing the shards. Each stores its artifacts under cache keys of its own, so th
 only the steps that depend on it.
 """
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-
 from smokyquartz.core import progress
 from smokyquartz.core.recipe import Recipe, Source
 from smokyquartz.core.recipe.data import DEDUP_FORMAT, VALIDATION_FORMAT, DedupConfig
-from smokyquartz.core.schema import CORPUS, REMOVED, TRAIN, VALIDATION, WITHHELD, parquet_writer
+from smokyquartz.core.schema import AUDIT_FILE
 from smokyquartz.core.store.artifacts import (
     Artifact,
     CleanArtifact,
@@ -29,18 +23,13 @@ from smokyquartz.core.store.artifacts import (
 )
 from smokyquartz.core.store.cache_key import AUDIT_INPUT, CacheKey
 from smokyquartz.core.store.facts import (
-    DedupCounts,
     DedupFacts,
     DedupShardFacts,
     DedupSourceFacts,
-    DocumentCounts,
 )
 from smokyquartz.core.store.files import digest_json
 from smokyquartz.core.store.run import Run
 from smokyquartz.core.store.stage import ShardTask, Stage, StageContext
-from smokyquartz.core.store.tables import read_row_groups, read_table
-from smokyquartz.core.workers import report_progress
-from smokyquartz.data.cleaning.edit_buffer import EDIT_TYPE
 from smokyquartz.data.cleaning.edits import COUNTED_EDITS
 from smokyquartz.data.cleaning.patterns import builtin_table
 from smokyquartz.data.cleaning.policy import resolve_policy
@@ -57,9 +46,9 @@ from smokyquartz.data.dedup.inputs import (
     cleaned_text_digest,
 )
 from smokyquartz.data.dedup.line_counts import MIN_DOCUMENTS, EditsByKind, find_cuts
-from smokyquartz.data.dedup.line_cuts import apply_cuts, write_audit
+from smokyquartz.data.dedup.output import OutputShard, add_counts, write_shard, zero_counts
 from smokyquartz.data.dedup.removals import find_duplicates
-from smokyquartz.data.dedup.segments import AUDIT_FILE, DedupBlock, DedupSegment
+from smokyquartz.data.dedup.segments import DedupBlock, DedupSegment
 from smokyquartz.data.dedup.shuffle import ShuffleContext, pack_blocks, shuffle_context
 
 UNCAPPED_INPUT = "the sources with no cap on held-out bytes"
@@ -74,13 +63,6 @@ def dedup_stage(
     """Define the dedup stage for cleaned sources. `kept` are this run's earlier generations."""
     steps = _DedupSteps(recipe, cleaned, run, kept)
     return Stage(steps.key, steps.run)
-
-
-@dataclass(frozen=True)
-class _OutputShard:
-    source: str
-    kind: str
-    segments: Sequence[DedupSegment]
 
 
 class _DedupSteps:
@@ -169,12 +151,12 @@ class _DedupSteps:
             self._shard_task(shard, shard_segments, removals, splits, cuts)
             for shard, shard_segments in zip(self.shards, by_shard, strict=True)
         ]
-        outputs = context.make_shards(_write_shard, tasks, "corpus")
+        outputs = context.make_shards(write_shard, tasks, "corpus")
         sources: dict[str, DedupSourceFacts] = {
-            name: _zero_counts(kind) for name, kind in self.kinds.items()
+            name: zero_counts(kind) for name, kind in self.kinds.items()
         }
         for output in outputs:
-            _add_counts(sources[output.facts["source"]], output.facts)
+            add_counts(sources[output.facts["source"]], output.facts)
         for name, counts in sources.items() if self.recipe.validation.share else ():
             if counts["documents"] >= MIN_DISTINCT_TEXTS and not counts["held_out"]:
                 progress.log(
@@ -262,16 +244,15 @@ class _DedupSteps:
         removals: Artifact | None,
         splits: Artifact,
         cuts: Mapping[str, Artifact | None],
-    ) -> ShardTask[_OutputShard]:
+    ) -> ShardTask[OutputShard]:
         """Make the task that writes one shard. Its key covers only that shard's decisions."""
         source = shard.facts["source"]
-        output = _OutputShard(
+        output = OutputShard(
             source, self.kinds[source], [attach_decisions(s, removals, splits) for s in segments]
         )
         decisions = [_table_digests(step, segments) for step in filter(None, [removals, splits])]
         digests = {CLEANED_TEXT: cleaned_text_digest(shard), "verdicts": digest_json(decisions)}
         digests |= self.decontamination.part_inputs
-        digests |= self.decontamination.inputs
         if any(cut := _table_digests(cuts.get(source), segments)):
             digests |= {"the cuts": digest_json(cut), AUDIT_INPUT: shard.digest(AUDIT_FILE)}
         key = CacheKey("dedup-part", VERSION, {"source": source, "kind": output.kind}, digests)
@@ -279,7 +260,7 @@ class _DedupSteps:
 
 
 def _counted_edits(source: Source, kinds: Iterable[str]) -> EditsByKind:
-    """List the edits by counting that apply to each kind. The result is empty if none does."""
+    """List the frequency-based edits of each kind. The result is empty if no kind has any."""
     edits = {
         kind: [name for name in resolve_policy(source, kind).edits if name in COUNTED_EDITS]
         for kind in sorted(kinds)
@@ -295,116 +276,3 @@ def _cutting_rules() -> dict[str, str]:
 def _table_digests(step: Artifact | None, segments: Sequence[DedupSegment]) -> list[str | None]:
     files = (step.files.get(segment.file_name) if step else None for segment in segments)
     return [file["sha256"] if file else None for file in files]
-
-
-def _write_shard(shard: _OutputShard, folder: Path) -> DedupShardFacts:
-    """Write one shard of `corpus/` and of `removed/`, and count their documents.
-
-    If boilerplate is cut from it, the shard also gets its own version of the audit.
-    """
-    edits = []
-    facts: DedupShardFacts = {"source": shard.source, **_zero_counts(shard.kind)}
-    with (
-        parquet_writer(folder / "corpus/part.parquet", CORPUS) as corpus_writer,
-        parquet_writer(folder / "removed/dedup.parquet", REMOVED) as removed_writer,
-    ):
-        for kept, removed, group_edits in _split_row_groups(shard.segments):
-            edits.append(group_edits)
-            for writer, table in ((corpus_writer, kept), (removed_writer, removed)):
-                if len(table):
-                    writer.write_table(table.select(writer.schema.names).cast(writer.schema))
-            _add_counts(facts, _count_rows(kept, removed))
-    if any(segment.cuts_file for segment in shard.segments):
-        by_row = pa.chunked_array(edits)
-        write_audit(shard.segments[0].audit_file, folder / AUDIT_FILE, by_row)
-        facts["edits"] = _count_edits(pc.list_flatten(by_row))
-    return facts
-
-
-def _zero_counts(kind: str) -> DedupSourceFacts:
-    return DedupSourceFacts(
-        kind=kind, documents=0, bytes=0, held_out=0, withheld=0, languages={}, removed={}
-    )
-
-
-def _add_counts(total: DedupCounts, counts: DedupCounts) -> None:
-    for key in ("documents", "bytes", "held_out", "withheld"):
-        total[key] += counts[key]
-    for table in ("languages", "removed"):
-        for name, size in counts[table].items():
-            summed = total[table].setdefault(name, {"documents": 0, "bytes": 0})
-            summed["documents"] += size["documents"]
-            summed["bytes"] += size["bytes"]
-    for name, edit in counts.get("edits", {}).items():
-        before = total.setdefault("edits", {}).get(name, {})
-        total["edits"][name] = {key: before.get(key, 0) + edit[key] for key in edit}
-
-
-def _split_row_groups(
-    segments: Sequence[DedupSegment],
-) -> Iterator[tuple[pa.Table, pa.Table, pa.Array]]:
-    """Yield each row group of the cleaned shard: its kept rows, removed rows, and new edits."""
-    for segment in segments:
-        splits, removals, start = _split_column(segment), segment.removals(), 0
-        removed_rows = np.array(removals["row"], np.int64)
-        cuts = read_table(segment.cuts_file) if segment.cuts_file else None
-        tables = read_row_groups(segment.text_file, groups=segment.groups)
-        for group, table in zip(segment.groups, tables, strict=True):
-            table = table.append_column("split", splits[start : start + len(table)])
-            edits = pa.nulls(len(table), pa.list_(EDIT_TYPE))
-            if cuts:
-                cut = apply_cuts(
-                    cuts, start + np.arange(len(table)), table["text"].combine_chunks()
-                )
-                table = table.set_column(table.column_names.index("text"), "text", cut.strings)
-                edits = cut.edits()
-            first, last = np.searchsorted(removed_rows, [start, start + len(table)])
-            rows = removed_rows[first:last] - start
-            removed = table.take(rows)
-            for name in ("rule", "value", "duplicate_of"):
-                removed = removed.append_column(name, removals[name][first:last])
-            keep = np.ones(len(table), bool)
-            keep[rows] = False
-            yield table.filter(keep) if len(rows) else table, removed, edits
-            start += len(table)
-            report_progress((group + 1) / segments[-1].groups.stop)
-
-
-def _split_column(segment: DedupSegment) -> pa.Array:
-    """Build the `split` column for all rows of a segment."""
-    assert segment.splits_file
-    assigned, codes = read_table(segment.splits_file), np.zeros(segment.documents, np.int8)
-    names = pa.array([TRAIN, VALIDATION, WITHHELD])
-    codes[np.array(assigned["row"], np.int64)] = pc.index_in(assigned["split"], names)
-    return names.take(codes)
-
-
-def _count_rows(kept: pa.Table, removed: pa.Table) -> DedupCounts:
-    splits = Counter(kept["split"].filter(pc.not_equal(kept["split"], TRAIN)).to_pylist())
-    size = _document_counts(pc.binary_length(kept["text"]))
-    return {
-        "documents": size["documents"],
-        "bytes": size["bytes"],
-        "held_out": splits[VALIDATION],
-        "withheld": splits[WITHHELD],
-        "languages": _counts_by(kept, "language"),
-        "removed": _counts_by(removed, "rule"),
-    }
-
-
-def _count_edits(edits: pa.ChunkedArray) -> dict[str, dict[str, int]]:
-    cut = pa.table({"name": pc.struct_field(edits, "name"), "text": pc.struct_field(edits, "old")})
-    counts = _counts_by(cut, "name").items()
-    return {name: {"edits": count["documents"], "bytes": count["bytes"]} for name, count in counts}
-
-
-def _counts_by(table: pa.Table, column: str) -> dict[str, DocumentCounts]:
-    labels, sizes = table[column].cast(pa.string()), pc.binary_length(table["text"])
-    return {
-        label.as_py(): _document_counts(sizes.filter(pc.equal(labels, label)))
-        for label in labels.unique()
-    }
-
-
-def _document_counts(sizes: pa.ChunkedArray) -> DocumentCounts:
-    return {"documents": len(sizes), "bytes": pc.sum(sizes, min_count=0).as_py()}

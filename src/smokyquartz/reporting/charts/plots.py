@@ -177,20 +177,17 @@ def difference_chart(
     *,
     title: str,
     x_label: str,
-    one_axis: bool = False,
 ) -> str:
-    """Draw a forest plot: panels of intervals against zero, each with its own axis or `one_axis`.
+    """Draw a forest plot: panels of intervals against zero, on one scale.
 
     An interval that contains zero is grey. One with an infinite end runs to the edge.
     """
     svg = canvas.new_chart(title)
     names = [name for rows in panels.values() for name in rows]
     left = min(max(map(text_width, names), default=0), canvas.WIDTH * 0.45) + 16
-    top = 0.0
+    ends = [end for rows in panels.values() for interval in rows.values() for end in interval]
+    axis, top = fit_axis([0, *ends], left, canvas.WIDTH - 20, margin=0.06), 0.0
     for heading, rows in panels.items():
-        fitted = panels.values() if one_axis else [rows]
-        ends = [0, *(end for panel in fitted for interval in panel.values() for end in interval)]
-        axis = fit_axis(ends, left, canvas.WIDTH - 20, margin=0.06)
         for line in canvas.wrap_to_width(heading, canvas.WIDTH - 40):
             draw_label(svg, line, 4, top + 12, "start", font_weight=600)
             top += _HEADING_ROW

@@ -137,7 +137,7 @@ class SourcePart:
         return dict(zip(self._paths, parts, strict=False))
 
     def read(self, rows: IntArray, signal: str) -> list[ListedRecord]:
-        """Read records in the order given: a kept one's opening, and a removed one's fault."""
+        """Read records in the order given: a kept one's prefix, or the offending passage."""
         audit = self.audit
         records = self._read_corpus(np.sort(rows[self.kept[rows]])) if self._paths else {}
         others = [row for row in rows.tolist() if row not in records]
@@ -180,10 +180,9 @@ class RecordBrowser:
 
     def part_shards(self, source: str) -> Sequence[range]:
         """Split a source's shards, by their numbers within it, into parts."""
-        if source not in (known := self._outputs.clean_sources):
-            raise QuartzError(f"There is no source '{source}'. {suggestion(source, known)}")
+        self._outputs.check_sources(source)
         shards = range(len(self._outputs.shards["clean"][source]))
-        size = max(len(shards) * PART_RECORDS // known[source]["records"], 1)
+        size = max(len(shards) * PART_RECORDS // self._outputs.clean_sources[source]["records"], 1)
         return [shards[first : first + size] for first in shards[::size]]
 
     def listing_of(self, source: str, shard: int) -> Listing:

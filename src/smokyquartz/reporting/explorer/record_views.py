@@ -24,6 +24,7 @@ from smokyquartz.reporting.explorer.listing import Listing
 from smokyquartz.reporting.explorer.site import ExplorerSite, link
 from smokyquartz.reporting.meanings import SIGNAL_MEANINGS
 from smokyquartz.reporting.offending_passages import offending_passages
+from smokyquartz.reporting.rule_evidence import NEAR_COPY_RULES
 from smokyquartz.reporting.tables import Table
 from smokyquartz.reporting.thresholds import RULE_MEANINGS
 
@@ -109,7 +110,7 @@ def _earlier_runs(site: ExplorerSite) -> list[str]:
 
 def _compare_with_copy(site: ExplorerSite, record: RecordTrace) -> Json | None:
     """For a near copy, give dedup's threshold and both texts with their differences marked."""
-    if record.rule not in ("near_copy", "earlier_near_copy") or not record.duplicate_of:
+    if record.rule not in NEAR_COPY_RULES or not record.duplicate_of:
         return None
     settings = site.outputs.stages["dedup"].cache_key.settings
     settings = settings.get("dedup") or site.outputs.recipe.get("dedup", {})

@@ -84,7 +84,7 @@ class ExplorerSite:
         return self._built_stamps() != self._built
 
     def refresh_steps(self) -> None:
-        """Take in the steps that have been trained since the last page."""
+        """Drop the caches that depend on training, if it has logged a step since the last page."""
         if (trained := self._trained_stamps()) == self._trained:
             return
         self._trained = trained

@@ -25,7 +25,7 @@ _SLICES_PER_PAGE = 40
 
 
 class _LossCurve(NamedTuple):
-    """Charts of some steps' loss, and those of them that deserve a look."""
+    """Charts of the loss over a range of steps, with its spikes and skipped steps."""
 
     charts: list[str]  # one for each width
     worst: dict[int, float]  # losses by step, the highest first

@@ -59,6 +59,15 @@ def quartz(*arguments, **options):
     )
 
 
+def quartz_output(*arguments, input=None):
+    """Return what the command prints. It runs in this process, which saves seconds of imports."""
+    from typer.testing import CliRunner
+
+    from smokyquartz.cli.app import app
+
+    return CliRunner().invoke(app, [*map(str, arguments)], input, catch_exceptions=False).stdout
+
+
 def write_jsonl(path, records):
     """Write dicts as they are, and strings as the field `text`."""
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from support import edit, metrics, quartz, rows, sample_texts, write_jsonl
+from support import edit, metrics, quartz, quartz_output, rows, sample_texts, write_jsonl
 
 import smokyquartz
 from smokyquartz import QuartzError, Trail
@@ -206,7 +206,7 @@ def test_while_training_the_steps_are_those_so_far_and_a_skipped_one_is_marked(r
     steps = Trail(run).count(EN).spans[0].documents[0].steps
     assert (steps[0].step, steps[0].skipped, last in steps) == (first.step, True, False)
     assert Trail(run).batch("base", last.step).metrics is None
-    assert f"{first.step} (skipped)" in quartz("trace", run, EN).stdout
+    assert f"{first.step} (skipped)" in quartz_output("trace", run, EN)
 
 
 def test_an_earlier_model_is_traced_through_its_own_inputs(run, tmp_path):

@@ -1,7 +1,7 @@
 import shutil
 
 import pytest
-from support import quartz, sample_texts, write_jsonl
+from support import quartz_output, sample_texts, write_jsonl
 
 import smokyquartz
 from smokyquartz import QuartzError, Trail
@@ -81,14 +81,15 @@ def test_a_member_of_an_archive_is_found_without_the_archives_name(tmp_path):
 
 @pytest.mark.parametrize("words", [["trace", "-"], ["why", "plain/a.jsonl:1"]])
 def test_corpus_text_stays_text_in_the_terminal(run, words):
-    printed = quartz(words[0], run, words[1], input="zebra call 415").stdout
+    printed = quartz_output(words[0], run, words[1], input="zebra call 415")
     assert "\\x1b[2J [bold]tag[/bold]" in printed
     assert "<PHONE>" in printed
     assert not [part for part in ("\x1b", "\x07", "2671") if part in printed]
 
 
 def test_a_run_that_was_only_cleaned_has_no_steps(run):
-    assert "--until encode" in quartz("batch", run, "--step", 1).stderr
+    with pytest.raises(QuartzError, match="--until encode"):
+        smokyquartz.batch(run, step=1)
     with pytest.raises(QuartzError, match="not been trained"):
         smokyquartz.trace(run, "zebra", step=1, progress=False)
 

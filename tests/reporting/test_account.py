@@ -3,10 +3,11 @@
 import html
 import os
 import re
+from contextlib import chdir
 from urllib.request import urlopen
 
 import pytest
-from support import quartz, sample_texts, write_jsonl
+from support import quartz_output, sample_texts, write_jsonl
 
 import smokyquartz
 from smokyquartz.core.amounts import format_percent
@@ -56,7 +57,8 @@ def lossy(tmp_path_factory):
     write_jsonl(folder / "raw/test.jsonl", records[1:5])
     (folder / "raw/cover.png").write_bytes(b"\x89PNG" + bytes(2996))
     (folder / "recipe.toml").write_text(RECIPE)
-    return folder, quartz("build", "recipe.toml", "--out", "run", cwd=folder).stdout
+    with chdir(folder):
+        return folder, quartz_output("build", "recipe.toml", "--out", "run")
 
 
 def words(text):
@@ -80,16 +82,17 @@ def test_each_loss_is_called_out_everywhere_with_the_same_share(lossy):
 
 @pytest.mark.parametrize("command", ["inspect", "init"])
 def test_a_sample_calls_out_the_files_that_it_left_out(lossy, command, tmp_path):
-    printed = words(quartz(command, lossy[0] / "raw", cwd=tmp_path).stdout)
+    with chdir(tmp_path):
+        printed = words(quartz_output(command, lossy[0] / "raw"))
     assert "skipped as of another split: test.jsonl. To read them too" in printed
 
 
 def test_the_smallest_loss_is_not_rounded_away(tmp_path):
     raw = write_jsonl(tmp_path / "raw/a.jsonl", sample_texts("en")).parent
     command = ["clean", raw, "--out", tmp_path / "run", "--kind", "verbatim", "--no-dedup"]
-    assert " 100% " in quartz(*command).stdout
+    assert " 100% " in quartz_output(*command)
     (raw / "b.bin").write_bytes(b"\0")
-    assert " 99% " in quartz(*command).stdout
+    assert " 99% " in quartz_output(*command)
     assert "100%" not in re.sub(
         "<svg.*?</svg>|<style>(?s:.*)</style>", "", report(tmp_path / "run")
     )

@@ -8,7 +8,7 @@ from importlib import import_module
 
 import pytest
 from browser import NAME, assert_inert, open_page
-from support import QUARTZ, edit, metrics, quartz, rows, write_jsonl
+from support import edit, metrics, quartz_output, rows, write_jsonl
 
 import smokyquartz
 from smokyquartz import QuartzError
@@ -128,7 +128,7 @@ def test_it_shows_whichever_stages_are_finished(project):
 
 
 def test_a_copy_elsewhere_is_the_same_page(built_run, tmp_path):
-    printed = quartz("report", built_run, "--out", tmp_path / "new/page.html", "--json").stdout
+    printed = quartz_output("report", built_run, "--out", tmp_path / "new/page.html", "--json")
     assert json.loads(printed)["stages"][-1] == "train"
     assert (tmp_path / "new/page.html").read_bytes() == (built_run / "report.html").read_bytes()
 
@@ -195,12 +195,16 @@ def test_a_run_that_is_being_built_still_gets_its_scores(project, quiz):
     assert "from quartz eval" in smokyquartz.report(run).file.read_text("utf-8")
 
 
-def test_forgetting_nothing_lists_the_results(project, quiz):
+def test_forget_takes_an_option_without_its_dashes_and_else_lists_the_results(project, quiz):
     run = project / "run"
-    smokyquartz.evaluate(run, quiz, limit=2, out=project / "out", progress=False)
+    for limit in (20, 200):
+        smokyquartz.evaluate(run, quiz, limit=limit, out=project / "out", progress=False)
     with pytest.raises(QuartzError, match=r"The run has: quiz\.jsonl of long, from quartz eval"):
         smokyquartz.report(run, forget="")
-    assert smokyquartz.report(run, forget="--limit 2").forgotten
+    output = quartz_output("report", run, "--forget", "limit 20")
+    assert output.startswith("Forgot quiz.jsonl of long, from quartz eval --limit 20\n")
+    assert {*re.findall(r"--limit (\d+)", (run / "report.html").read_text("utf-8"))} == {"200"}
+    assert smokyquartz.report(run, forget="--limit 200").forgotten
     assert smokyquartz.verify(run, progress=False).ok
 
 
@@ -227,9 +231,13 @@ def test_results_from_beside_a_build_reach_its_report(project, quiz, monkeypatch
 
 def test_a_read_only_run_is_scored_and_scanned(project, quiz, only_loopback):
     # Root may write to any file, but not to a mount like this one.
-    steps = ["mount --bind -o ro run run"]
-    steps += [f'"$@" {command} run --task {QUIZ} --json' for command in ("eval", "leakage")]
-    command = [*only_loopback, "unshare", "--mount", "sh", "-c", " && ".join(steps), "sh", *QUARTZ]
+    read_only = ["unshare", "--mount", "sh", "-c", 'mount --bind -o ro run run && "$@"', "sh"]
+    program = (  # One process runs both commands, so that torch is imported once.
+        "from smokyquartz.cli.app import app\n"
+        "for name in ('eval', 'leakage'):\n"
+        f"    app([name, 'run', '--task', '{QUIZ}', '--json'], standalone_mode=False)"
+    )
+    command = [*only_loopback, *read_only, sys.executable, "-c", program]
     process = subprocess.run(command, cwd=project, capture_output=True, text=True, check=False)
     assert process.stderr.count("Not added to the report") == 2
     scored, scanned = map(json.loads, process.stdout.splitlines())

@@ -7,7 +7,7 @@ import textwrap
 
 import pytest
 from browser import assert_inert, open_page
-from support import edit, quartz, rows, sample_texts, write_jsonl
+from support import edit, rows, sample_texts, write_jsonl
 
 import smokyquartz
 from smokyquartz.core.store.run import Run
@@ -251,18 +251,6 @@ def test_a_training_that_failed_is_in_the_report_until_it_is_resumed(show, proje
     assert "was stopped" in show(smokyquartz.report(run).file).locator("section").first.inner_text()
     smokyquartz.build(recipe, run, progress=False)
     assert not show(run / "report.html").locator("#unfinished-training").count()
-
-
-def test_forget_takes_an_option_without_its_dashes(show, project):
-    quiz = write_jsonl(project / "quiz.jsonl", [{"question": "?", "A": 1, "B": 2, "answer": "A"}])
-    for limit in (20, 200):
-        smokyquartz.evaluate(
-            project / "run", quiz, limit=limit, out=project / "out", progress=False
-        )
-    output = quartz("report", project / "run", "--forget", "limit 20").stdout
-    assert output.startswith("Forgot quiz.jsonl of long, from quartz eval --limit 20\n")
-    scores = show(project / "run/report.html").locator("#scores").inner_text()
-    assert {*re.findall(r"--limit (\d+)", scores)} == {"200"}
 
 
 def test_inspect_shows_two_sources_on_a_phone_and_a_wrapped_book_is_no_list(show, tmp_path):

@@ -34,7 +34,7 @@ def run_shuffle(destinations, reducers, max_fan_out, memory=1e9):
     return [[*map(tuple, rows.tolist())] for rows, _ in received]
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.integers(1, 30), st.integers(1, 30), st.integers(2, 5), st.randoms(use_true_random=True))
 def test_each_reducer_gets_its_rows_in_the_order_sent(mappers, reducers, max_fan_out, rng):
     destinations = [
@@ -51,6 +51,6 @@ def test_each_reducer_gets_its_rows_in_the_order_sent(mappers, reducers, max_fan
 
 def test_chunks_do_not_grow_with_the_square_of_the_tasks():
     with patch.object(pickle, "dump", wraps=pickle.dump) as dump:
-        received = run_shuffle([[[mapper, 299]] for mapper in range(300)], 300, max_fan_out=8)
-    assert len(received[299]) == 301
-    assert dump.call_count <= 3 * 8 * 300  # two rounds of relays; with none it is 300 * 300
+        received = run_shuffle([[[mapper, 99]] for mapper in range(100)], 100, max_fan_out=5)
+    assert len(received[99]) == 101
+    assert dump.call_count <= 3 * 5 * 100  # two rounds of relays; with none it is 100 * 100

@@ -304,6 +304,6 @@ def _remaining(run: Run, models: Sequence[ExposedModel]) -> list[str]:
         remaining.append("what the quality scorer may have learnt from it")
     return [
         *remaining,
-        "its id, file name, size, signals and hashes",
+        "its id, file name, size, signals, hashes and any reason for its removal",
         "the raw files, and exports and copies of the run",
     ]

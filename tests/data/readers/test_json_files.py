@@ -15,6 +15,8 @@ from smokyquartz.data.readers.records import ReadError
 RECORDS = [{"n": n, "text": text} for n, text in enumerate(TEXTS)]
 LINES = json_lines(RECORDS)
 ONE_BY_ONE = [json.dumps(record) for record in RECORDS]
+scalars = st.none() | st.integers(0, 9) | st.text('a"[]{},:\\', max_size=4)
+plain_values = scalars | st.lists(scalars) | st.dictionaries(st.just("k"), st.lists(scalars))
 
 SAVED = {
     "lines": LINES,
@@ -33,6 +35,8 @@ SAVED = {
         {"名": "[", "columns": [{"name": "n"}], "data": RECORDS, "about": {"a": 1, "b": [2]}},
         ensure_ascii=False,
     ),
+    "wrapper, then plain keys": json.dumps({"data": RECORDS, "total": 3, "next": None}),
+    "wrapper, then lists": json.dumps({"data": RECORDS, "tags": ["a b", "c"], "size": [3, {}]}),
     "two arrays": json.dumps({"train": RECORDS[:2], "test": RECORDS[2:]}),
     "objects end to end": "".join(ONE_BY_ONE),
     "indented objects": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
@@ -51,6 +55,19 @@ def test_row_is_the_line_in_json_lines_and_the_place_in_an_array(tmp_path):
     lines = read(save(tmp_path / "a.json", SAVED["blank lines"]))
     assert column(lines, "id") == ["s/a.json:3", "s/a.json:5", "s/a.json:7"]
     assert column(read(save(tmp_path / "a.json", SAVED["array with bom"])), "row") == [1, 2, 3]
+
+
+@given(st.dictionaries(st.sampled_from("abc"), plain_values), st.integers(0, 3), st.booleans())
+def test_a_wrappers_other_keys_never_change_its_records(tmp_path_factory, others, place, indent):
+    items = list(others.items())
+    wrapper = dict([*items[:place], ("data", RECORDS), *items[place:]])
+    path = tmp_path_factory.getbasetemp() / "wrapper.json"
+    assert texts(save(path, json.dumps(wrapper, indent=indent or None))) == TEXTS
+
+
+def test_a_record_after_a_long_wrapper_is_not_dropped(tmp_path, small_shards):
+    with pytest.raises(QuartzError, match="damaged after row 60"):
+        read(save(tmp_path / "a.json", json.dumps({"data": RECORDS * 20}) + ONE_BY_ONE[0]))
 
 
 def test_one_record_with_an_array_inside_is_no_wrapper(tmp_path):

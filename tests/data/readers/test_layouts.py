@@ -150,7 +150,9 @@ def test_parse_count():
     counts |= dict.fromkeys(["1.200", "1\u202f200", "1.2E+03", "1.200E+03", "1.200k"], 1200)
     counts |= {3.125: 3, "15.0": 15, "1 234 567": 1234567, "12 2024": 12}
     assert {value: parse_count(value) for value in counts} == counts
-    assert [parse_count(value) for value in (None, "", "赞同", float("nan"))] == [None] * 4
+    assert [parse_count(value) for value in (None, "", "赞同", float("nan"), "#DIV/0!")] == [
+        None
+    ] * 5
 
 
 def test_every_real_sample_is_read_with_no_setting(shared_data):

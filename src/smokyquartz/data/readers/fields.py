@@ -145,7 +145,8 @@ def parse_count(value: Any) -> int | None:
     if type(value) is int and abs(value) < 2**63:
         return value
     text = as_utf8(value).decode("utf-8", "replace")
-    if not (match := _COUNT.search(text if type(value) is float else _THOUSANDS.sub("", text))):
+    match = _COUNT.search(text if type(value) is float else _THOUSANDS.sub("", text))
+    if not match or text == "#DIV/0!":  # the one error of a spreadsheet that has a digit
         return None
     count = round(float(match[1].replace(",", "")) * _SCALES[match[2].lower()])
     return max(-(2**62), min(count, 2**62))

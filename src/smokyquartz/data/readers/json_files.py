@@ -24,7 +24,7 @@ from smokyquartz.data.readers.streams import (
 
 _QUOTE, _BACKSLASH, _COMMA, _SPACE = b'"\\, '
 _OPEN_OBJECT, _CLOSE_OBJECT, _OPEN_ARRAY, _CLOSE_ARRAY = b"{}[]"
-
+_UNDECIDED = 2  # whether an array holds records, before its first element
 
 _LENIENT = json.JSONDecoder(strict=False, parse_constant=lambda _: None)  # raw tabs, and NaN
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -68,6 +68,8 @@ class JsonElementsFraming(Framing):
         return [parse_json_record(frame) for frame in frames]
 
     def is_truncated(self, tail: bytes) -> bool:
+        if self._level == 2 and tail.strip():  # the wrapper's last keys, and its closing brace
+            return self._state[0] != 0 or not isinstance(parse_json_record(b'{"":0' + tail), dict)
         return self._state[0] != 0 or tail.strip() not in (b"", b"}")
 
 
@@ -168,14 +170,17 @@ def find_element_ends(
             opens = byte in (_OPEN_OBJECT, _OPEN_ARRAY)
             closes = byte in (_CLOSE_OBJECT, _CLOSE_ARRAY)
             if opens and depth == level - 1:
-                in_array, has_value = byte == _OPEN_ARRAY, 0
+                in_array = 0 if byte == _OPEN_OBJECT else 1 if level == 1 else _UNDECIDED
+                has_value = 0
                 ends_frame = True
             else:
+                if in_array == _UNDECIDED:  # in a wrapper, a list of tags or numbers is no records
+                    in_array = int(byte == _OPEN_OBJECT)
                 ends_frame = depth == level and (closes or byte == _COMMA)
                 ends_frame |= level == 0 and depth == 1 and closes
                 has_value |= not ends_frame
             if ends_frame:
-                ends[count], is_element[count] = i + 1, in_array and has_value
+                ends[count], is_element[count] = i + 1, in_array == 1 and has_value
                 count, has_value = count + 1, 0
             depth += int(opens) - int(closes)
             in_string = byte == _QUOTE

@@ -96,9 +96,20 @@ def test_a_compressed_stream_is_cut_where_the_plain_file_is(tmp_path, small_shar
     plain = plan(save(tmp_path / "plain" / name, FILES[name]), **settings)
     planned = plan(save(tmp_path / name, packed(FILES[name], method)), **settings)
     pieces = final_shards(planned)
-    assert [s.splits[0].span for s in pieces] == [s.splits[0].span for s in plain.shards]
+    assert [s.splits[0].span[:4] for s in pieces] == [s.splits[0].span[:4] for s in plain.shards]
     assert all(shard.unpacked for shard in pieces)
     assert read_plan(planned) == read_plan(plain)
+
+
+@pytest.mark.parametrize("method", ["gzip", "zstd"])
+def test_a_crawl_in_one_stream_is_cut_also_where_lengths_are_wrong(tmp_path, request, method):
+    crawl = [r.replace(b"Length: ", b"Length: 1") if n % 6 == 2 else r for n, r in enumerate(CRAWL)]
+    path = save(tmp_path / "a.wet.gz", packed(b"".join(crawl), method))
+    whole = read_plan(plan(path))
+    assert column(whole[0], "text") == MANY
+    request.getfixturevalue("small_shards")
+    assert len(final_shards(plan(path))) > 3
+    assert read_plan(plan(path)) == whole
 
 
 def test_a_piece_has_the_same_batches_wherever_its_bytes_are(tmp_path, small_shards, monkeypatch):
@@ -133,7 +144,7 @@ def test_cutting_a_stream_stops_at_a_record_too_large_to_hold(tmp_path, small_sh
     assert column(records, "row") == list(range(1, 302))
 
 
-@pytest.mark.parametrize("name", ["crawl.wet", "texts.tar", "table.parquet"])
+@pytest.mark.parametrize("name", ["texts.tar", "table.parquet"])
 def test_another_compressed_stream_is_one_shard(tmp_path, small_shards, name):
     planned = plan(save(tmp_path / f"{name}.gz", gzip.compress(FILES[name], 0)))
     assert len(final_shards(planned)) == 1

@@ -91,15 +91,13 @@ def is_system_error(error: BaseException) -> bool:
 
 
 class FileSpan(NamedTuple):
-    """A range of a file, in the unit that its format is split by: bytes, row groups or members.
-
-    The bytes of a compressed file count after decompression, except in a WARC.
-    """
+    """A range of a file, in the unit that its format is split by: bytes, row groups or members."""
 
     start: int
     stop: int | None  # None at the end of the file
     first_row: int
     size: int  # approximate bytes of text
+    is_unpacked: bool = False  # whether its bytes count after decompression, and not as stored
 
 
 WHOLE_FILE = FileSpan(0, None, 1, 0)

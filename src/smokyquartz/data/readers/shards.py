@@ -20,6 +20,7 @@ from smokyquartz.core.store.facts import Json
 from smokyquartz.core.store.files import SpillBuffer, digest_json, hash_in_parallel
 from smokyquartz.core.store.stage import ShardPiece
 from smokyquartz.core.workers import report_progress
+from smokyquartz.data.readers import warc
 from smokyquartz.data.readers.accounting import SkippedFile
 from smokyquartz.data.readers.files import SourceFile, SourceListing, list_source, wanted_split
 from smokyquartz.data.readers.layouts import known_layouts
@@ -45,7 +46,7 @@ _MIN_SPLIT_COST = 4096  # opening a file takes about as long as reading this man
 # Only these can be split from an index, without a full pass, which a remote file requires.
 INDEXED_FORMATS = ("parquet", "zip")
 # These are split by their position in the text, which a decompressor can find on its way.
-_STREAMED_FORMATS = ("json", "csv", "tsv", "doc", "lines", "paragraphs", "text")
+_TEXT_FORMATS = ("json", "csv", "tsv", "doc", "lines", "paragraphs", "text")
 
 VERSION = 6  # raised whenever the same file and settings give other records
 SHARD_BYTES = 16 * 2**20  # of text, roughly
@@ -69,23 +70,22 @@ def split_file(file: SourceFile, source: SourceReadingConfig, size: int) -> list
 
     Return none if it is for `cut_shard` to split.
     """
-    with file.open() as stream:
-        try:
-            input_file = InputFile(file.name, stream, stream.seekable(), WHOLE_FILE, source)
-            name = detect_format(input_file) or "text"
-            can_split = name in INDEXED_FORMATS or not file.is_remote
-            split_points = FORMATS[name].split_points
-            if split_points and can_split and (input_file.random_access or name == "warc"):
-                spans = list(spans_from_split_points(split_points(input_file), size))
-                return spans if spans[0].size else [whole_span(file)]
-            # `group_splits` gives a file of this size a shard of its own.
-            is_large = whole_span(file).size > 2 * size
-            is_text = name in _STREAMED_FORMATS and input_file.encoding == "utf-8"
-            if can_split and is_large and is_text and input_file.is_compressed:
-                return []
-        except (*DAMAGE_ERRORS, MemoryError):
-            pass  # reading the file will report what is wrong, and where
-    return [whole_span(file)]
+    is_streamed = False
+    # Reading the file will report what is wrong with it, and where.
+    with file.open() as stream, suppress(*DAMAGE_ERRORS, MemoryError):
+        input_file = InputFile(file.name, stream, stream.seekable(), WHOLE_FILE, source)
+        name = detect_format(input_file) or "text"
+        split_points = FORMATS[name].split_points
+        if not split_points or (file.is_remote and name not in INDEXED_FORMATS):
+            return [whole_span(file)]
+        is_text = name in _TEXT_FORMATS and input_file.encoding == "utf-8"
+        is_streamed = input_file.is_compressed and (is_text or name == "warc")
+        if input_file.random_access or name == "warc":
+            spans = list(spans_from_split_points(split_points(input_file), size))
+            if spans[0].size and (spans[1:] or not is_streamed):
+                return spans
+    # `group_splits` gives a file of this size a shard of its own.
+    return [] if is_streamed and whole_span(file).size > 2 * size else [whole_span(file)]
 
 
 def split_cost(split: FileSplit) -> int:
@@ -231,7 +231,8 @@ def cut_shard(shard: SourceShard) -> Iterator[ShardPiece[SourceShard]]:
 
     def split_points(input_file: InputFile) -> Iterator[SplitPoint]:
         nonlocal is_complete
-        find_points = FORMATS[detect_format(input_file) or "text"].split_points
+        name = detect_format(input_file) or "text"
+        find_points = warc.stream_split_points if name == "warc" else FORMATS[name].split_points
         assert find_points
         with suppress(*DAMAGE_ERRORS):
             input_file.copy_blocks(hold)
@@ -247,7 +248,10 @@ def cut_shard(shard: SourceShard) -> Iterator[ShardPiece[SourceShard]]:
                 held[:] = slice_blocks(held, span.stop - span.start, None)
             elif span.start and is_complete:
                 unpacked = SpillBuffer(held)
-            splits = [FileSplit(file, span if span.start or span.stop else whole_span(file))]
+            is_part = span.start or span.stop
+            splits = [
+                FileSplit(file, span._replace(is_unpacked=True) if is_part else whole_span(file))
+            ]
             piece = replace(shard, splits=splits, max_workers=None, unpacked=unpacked)
             share = input_file.stored_position / file.size if span.stop else 1
             yield ShardPiece(piece, int(share * shard.size) - done, not span.stop, unpacked)

@@ -132,7 +132,6 @@ class InputFile:
     ) -> None:
         self.name, self.file, self.span, self.source = name, file, span, source
         self._unpacked = unpacked
-        self._is_in_order = not (span.start or span.stop)  # whether it is read from the start
         self.max_record_bytes = source.max_record_bytes
         self.matcher: LayoutMatcher = layout_matcher(source.text, source.url, source.likes)
         self.bytes_read = self.syntax_bytes = self._unpacked_from = 0
@@ -163,7 +162,8 @@ class InputFile:
 
     def unread_bytes(self, file_size: int) -> int:
         """Count the span's bytes that were not reached: as stored, unless its size is known."""
-        if self._is_in_order and self.span.stop is None:
+        is_read_from_start = not self.span.start or (self.span.is_unpacked and not self._unpacked)
+        if is_read_from_start and self.span.stop is None:
             return max(file_size - self.stored_position, 0)
         return max(self.span.size - self.bytes_read, 0)
 
@@ -198,29 +198,25 @@ class InputFile:
         return len(BOM_UTF8) if self.text_head.startswith(BOM_UTF8) else 0
 
     def blocks(self) -> ByteBlocks:
-        """Return the decompressed blocks of a span that is measured in stored bytes."""
+        """Return the decompressed blocks of the span, which must be measured in bytes."""
         start, stop = self.span.start, self.span.stop
+        if self._unpacked:
+            return self._unpacked.read()
         if start == 0 and stop is None:
             return chain([self.head], self._rest)
+        if self.span.is_unpacked:
+            return slice_blocks(chain([self.head], self._rest), start, stop)
         self.file.seek(start)
         return self._decompressed(read_blocks(self.file, stop and stop - start))
 
     def text_blocks(self, start: int) -> ByteBlocks:
         """Return the span as UTF-8. A file's first span begins at offset `start` of `text_head`."""
-        blocks = self._unpacked_blocks() if self.is_compressed else self.blocks()
-        blocks = self.counted(self._as_utf8(blocks))
+        blocks = self.counted(self._as_utf8(self.blocks()))
         if self.span.start:
             return blocks
         first = next(blocks, b"")
         self.syntax_bytes += min(start, len(first))
         return chain([first[start:]], blocks)
-
-    def _unpacked_blocks(self) -> ByteBlocks:
-        """Return the blocks of a span that is measured in decompressed bytes."""
-        if self._unpacked:
-            return self._unpacked.read()
-        self._is_in_order = True
-        return slice_blocks(chain([self.head], self._rest), self.span.start, self.span.stop)
 
     def copy_blocks(self, keep: Callable[[bytes], None]) -> None:
         """Pass the head to `keep`, and each later block when it is read."""

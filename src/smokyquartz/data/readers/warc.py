@@ -75,6 +75,18 @@ def warc_split_points(input_file: InputFile) -> Iterator[SplitPoint]:
     yield SplitPoint(input_file.file.tell(), rows, size)
 
 
+def stream_split_points(input_file: InputFile) -> Iterator[SplitPoint]:
+    """Yield the end of each entry after decompression, for a crawl compressed as one stream."""
+    rows = position = 0
+    for entry in _read_entries(input_file):
+        rows += entry.fields.get("warc-type") in _DOCUMENT_TYPES
+        position += entry.size
+        # An entry with a wrong length ends at the next header, which must be in its span too.
+        if entry.body is not None and len(entry.body) == int(entry.fields["content-length"]):
+            yield SplitPoint(position, rows, position)
+    yield SplitPoint(input_file.bytes_read, rows, input_file.bytes_read)
+
+
 def _read_entries(input_file: InputFile) -> Iterator[_WarcEntry]:
     """Split a stream into WARC entries, searching for the next header where a length is wrong.
 

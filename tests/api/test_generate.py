@@ -78,3 +78,17 @@ def test_no_padding_id_and_no_half_character_comes_out(built_run, tmp_path):
     assert max(result.tokens) < size
     said = b"".join(map(Tokenizer(folder / "tokenizer.json").token_bytes, result.tokens))
     assert "".join(streamed) == said.decode(errors="ignore") != said.decode(errors="replace")
+
+
+@pytest.mark.parametrize(
+    ("file", "advice"), [("model.gguf", "llama.cpp"), ("adapter_config.json", "merged into")]
+)
+def test_another_form_of_a_model_is_named(tmp_path, file, advice):
+    (tmp_path / file).touch()
+    with pytest.raises(QuartzError, match=advice):
+        generate(tmp_path, "Quartz")
+
+
+def test_messages_are_pointed_to_chat(built_run):
+    with pytest.raises(QuartzError, match="use `chat`"):
+        generate(built_run, [{"role": "user", "content": "Quartz?"}])

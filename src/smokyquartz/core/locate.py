@@ -89,10 +89,13 @@ def read_model_config(folder: Path) -> Json:
     try:
         config = {**read_json(folder / MODEL_CONFIG_FILE)}
     except (FileNotFoundError, NotADirectoryError, ValueError, TypeError) as error:
-        raise QuartzError(
-            f"{folder} has no usable {MODEL_CONFIG_FILE} ({error}). Give a whole run, or a model "
-            "folder such as RUN/models/base."
-        ) from error
+        advice = "Give a whole run, or a model folder such as RUN/models/base."
+        if folder.suffix == ".gguf" or any(folder.glob("*.gguf")):
+            advice = "GGUF runs in llama.cpp. Here, give the run or the folder it was made from."
+        elif (folder / "adapter_config.json").exists():
+            advice = "It is a LoRA adapter: give the model that it is merged into."
+        cause = "" if isinstance(error, OSError) else f" ({error})"
+        raise QuartzError(f"{folder} has no usable {MODEL_CONFIG_FILE}{cause}. {advice}") from error
     stated = eos_token_ids(config)
     if added := [eos for eos in _generation_stop_ids(folder) if eos not in stated]:
         config["eos_token_id"] = stated + added

@@ -7,7 +7,7 @@ import pytest
 from chat_support import messages
 from family_support import END_OF_TEXT, TURN_END, edit_json, write_qwen_tokenizer, write_tiny
 from rich.console import Console
-from safetensors.torch import load_file
+from safetensors.torch import load, load_file, save_file
 from support import edit, sample_texts, write_jsonl
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -74,6 +74,22 @@ def test_attribution_says_that_it_cannot_see_what_the_starting_model_learnt(reci
     write_tiny(recipe.with_name("start"), "Qwen3-0.6B")
     result = smokyquartz.attribute(build(recipe), "The cafe", " by the", progress=False)
     assert "model.start had already learnt" in result.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("trainable", "is_untrained", "warns"),
+    [("lora", True, True), ("lora", False, False), ("lora+embeddings", True, False)],
+)
+def test_lora_warns_of_an_untrained_end_of_turn(recipe, capfd, trainable, is_untrained, warns):
+    file = write_tiny(recipe.with_name("start"), "Qwen3-0.6B") / "model.safetensors"
+    weights = load(file.read_bytes())
+    if is_untrained:
+        weights["model.embed_tokens.weight"][5] = weights["model.embed_tokens.weight"][TURN_END]
+    save_file(weights, file)
+    write_jsonl(recipe.with_name("en.jsonl"), [{"messages": messages("Stone?", "Quartz.")}])
+    recipe.write_text(RECIPE.replace("verbatim", "chat") + f'trainable = "{trainable}"')
+    smokyquartz.build(recipe, recipe.with_name("run"), until="train")
+    assert ("<|im_end|> is untrained" in " ".join(capfd.readouterr().err.split())) == warns
 
 
 def test_a_qwen_learns_to_reason_in_chat_and_stays_a_qwen(recipe):

@@ -53,7 +53,7 @@ from smokyquartz.training.phase_weights import (
     write_adapter_weights,
 )
 from smokyquartz.training.plan import TrainPlan, finished_model_facts, write_model_configs
-from smokyquartz.training.preflight import resolve_parallel_dims
+from smokyquartz.training.preflight import resolve_parallel_dims, warn_if_replies_cannot_end
 from smokyquartz.training.trainable import Trainable
 from smokyquartz.training.validation import Validator, held_out_digest
 
@@ -97,6 +97,8 @@ def plan_job(
     is_whole = checkpoint and phase.trainable == "all"
     base = None if is_whole else find_base_model(train_plan, phase, run)
     dims = resolve_parallel_dims(dims, train_plan, phase)
+    if base:
+        warn_if_replies_cannot_end(train_plan, phase, base)
     if checkpoint:
         step, has_optimizer_state, folder = checkpoint
         rebuilt = "" if has_optimizer_state else ", with the optimizer's state rebuilt"

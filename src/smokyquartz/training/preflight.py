@@ -1,16 +1,22 @@
-"""Check before training that each phase fits the devices, and choose its parallel layout."""
+"""Check before training that each phase can work here, and choose its parallel layout."""
+
+from functools import partial
+from pathlib import Path
 
 import torch
 
 from smokyquartz.core import progress
+from smokyquartz.core.amounts import pluralize
 from smokyquartz.core.errors import MissingInputError, QuartzError
-from smokyquartz.core.locate import find_model
+from smokyquartz.core.locate import EMBEDDING_WEIGHT, HEAD_WEIGHT, find_model
 from smokyquartz.core.recipe import Recipe
 from smokyquartz.core.recipe.training import PhaseConfig
 from smokyquartz.model.config import ModelConfig, initial_config
 from smokyquartz.model.device import best_device
 from smokyquartz.model.weights import load_config, open_weights
 from smokyquartz.tokens.phases import PhasePlan
+from smokyquartz.tokens.tokenizer.chat_template import ChatTemplate
+from smokyquartz.tokens.tokenizer.engine import Tokenizer, tokenizer_file
 from smokyquartz.tokens.tokenizer.stage import expected_tokenizer_facts, load_pretrained_tokenizer
 from smokyquartz.training.estimate import (
     fit_to_memory,
@@ -25,6 +31,10 @@ from smokyquartz.training.speed import check_float8, warn_if_emulated, warn_if_u
 from smokyquartz.training.trainable import Trainable
 
 _MAX_MEMORY_RATIO = 1.2  # An estimate over this multiple of a device's memory is refused.
+# Between rows of the LM head, as a share of one's norm. For <|im_end|> and its nearest row, it is
+# 0.014 in SmolLM2-135M and 0.14 in its chat model.
+_UNTRAINED_DISTANCE = 0.05
+_CHUNK_ROWS = 4096
 
 
 def check_before_data_stages(recipe: Recipe, dims: ParallelDims | None) -> None:
@@ -72,6 +82,32 @@ def resolve_parallel_dims(
         warn_if_emulated(device)
     warn_if_uncompiled(config.parameters, phase.steps * phase.batch_tokens // dims.devices, device)
     return fitted
+
+
+def warn_if_replies_cannot_end(train_plan: TrainPlan, phase: PhasePlan, base: Path) -> None:
+    """Warn if a chat phase freezes an LM head whose row for the end-of-turn token is untrained.
+
+    Pre-training moves the rows of all the tokens that it never sees alike. LoRA then cannot raise
+    the logit of one of them above the others, so the model writes those and does not stop.
+    """
+    if not phase.chat or Trainable.of(phase).embeddings:
+        return
+    tokenizer = Tokenizer(tokenizer_file(train_plan.tokenizer))
+    end, config = ChatTemplate(tokenizer).end_of_turn_id, load_config(base)
+    name = EMBEDDING_WEIGHT if config.tie_embeddings else HEAD_WEIGHT
+    read = partial(open_weights(base, config).read, name)
+    row, size = read(slice(end, end + 1)), tokenizer.vocab_size
+    chunks = (read(slice(at, min(at + _CHUNK_ROWS, size))) for at in range(0, size, _CHUNK_ROWS))
+    near = sum(
+        int(((c - row).norm(dim=1) <= _UNTRAINED_DISTANCE * row.norm()).sum()) for c in chunks
+    )
+    if near > 1:
+        progress.log(
+            f"train {phase.name}: this model will probably never end a reply. Its frozen embedding "
+            f"of {tokenizer.id_to_token(end)} is untrained, and nearly equals that of "
+            f'{pluralize(near - 1, "other token")}. Set trainable = "lora+embeddings", or start '
+            "from a model that is tuned for chat."
+        )
 
 
 def _phase_configs(recipe: Recipe) -> list[ModelConfig]:

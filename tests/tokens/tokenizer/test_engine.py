@@ -100,6 +100,7 @@ def leave_a_gap(file):
             "'y' and 'z' have the same",
         ),
         (lambda f: f["added_tokens"].append(added_token(f["model"]["vocab"]["y"])), "the same id"),
+        (lambda f: f["added_tokens"][0].update(id=2**22), "the limit is 4,194,304"),
         (leave_a_gap, "gaps, so '<new>' would get that of 'ab'"),
         (lambda f: f["model"]["merges"].append(["ab", "cd"]), "merge of 'ab' and 'cd'"),
         (lambda f: f["model"]["merges"].append(["c", "d"]), "merge of 'c' and 'd'"),

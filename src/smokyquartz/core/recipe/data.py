@@ -51,6 +51,13 @@ def _check_name(name: str) -> str:
     return name
 
 
+def check_size(size: float | None) -> float | None:
+    """Refuse a size beyond TOML's integers, which would overflow in planning."""
+    if size and size >= 2**63:
+        raise ValueError("this number is too large")
+    return size
+
+
 Name = Annotated[str, AfterValidator(_check_name)]
 # TOML reads 1.1e12 as a float.
 Count = Annotated[
@@ -286,6 +293,8 @@ class TokenizerConfig(ConfigModel):
     code: NonNegativeInt = 4_000
     sample_mb: Annotated[float, Field(gt=0, le=1000)] = 200.0  # offsets in it are 32-bit
     path: str | None = None  # an existing tokenizer to use instead
+
+    _sizes = field_validator("english", "chinese", "code")(check_size)
 
     @model_validator(mode="after")
     def _check_trained_or_given(self) -> Self:

@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from smokyquartz.core.recipe.data import ConfigModel, Count, Name, Share
+from smokyquartz.core.recipe.data import ConfigModel, Count, Name, Share, check_size
 from smokyquartz.core.serialization import Serializer
 
 # Rules of thumb for defaults, `init` and `plan`.
@@ -43,13 +43,6 @@ EVALUATE_FORMAT = Serializer(
 )
 
 
-def _check_size(size: float | None) -> float | None:
-    """Refuse a size beyond TOML's integers, which would overflow in planning."""
-    if size and size >= 2**63:
-        raise ValueError("this number is too large")
-    return size
-
-
 class ModelSettings(ConfigModel):
     """`[model]`: the family and size of a new model, or the trained model to start from."""
 
@@ -63,7 +56,7 @@ class ModelSettings(ConfigModel):
     tie_embeddings: bool = False
     init: InitName | None = None
 
-    _sizes = field_validator("layers", "hidden", "intermediate")(_check_size)
+    _sizes = field_validator("layers", "hidden", "intermediate")(check_size)
 
     @property
     def head_count(self) -> int:
@@ -161,7 +154,7 @@ class PhaseConfig(PhaseOverrides):
     changes: list[PhaseChange] = []
 
     _sizes = field_validator("context", "batch_tokens", "steps", "tokens", "epochs", "lora_rank")(
-        _check_size
+        check_size
     )
 
     @model_validator(mode="after")

@@ -171,8 +171,7 @@ class Tokenizer:
         ids = vocab.values() if isinstance(vocab, dict) else [len(vocab) - 1]
         with_ids = [(self._engine.token_to_id(token["content"]), token) for token in added]
         by_id = {token_id: token for token_id, token in with_ids if token_id is not None}
-        if (size := max([*ids, *by_id]) + 1) > _MAX_VOCAB_SIZE:
-            raise ValueError(f"it has the id {size - 1:,}, and the limit is {_MAX_VOCAB_SIZE:,}")
+        size = max([*ids, *by_id]) + 1
         special = {i: t["content"] for i, t in by_id.items() if t.get("special")}
         return size, {i: t for i, t in special.items() if t not in ("", THINK_START, THINK_END)}
 
@@ -275,6 +274,9 @@ def _check_vocabulary(definition: Json) -> None:
     for token, token_id in chain(vocab.items(), added):
         if by_id.setdefault(token_id, token) != token:
             raise ValueError(f"{by_id[token_id]!r} and {token!r} have the same id, {token_id}")
+    # This comes before an engine loads the file, since that allocates a table up to the highest id.
+    if (highest := max(by_id)) >= _MAX_VOCAB_SIZE:
+        raise ValueError(f"it has the id {highest:,}, and the limit is {_MAX_VOCAB_SIZE:,}")
     # `tokenizers` numbers new added tokens from the count of tokens, whatever ids the file gives.
     for token_id, token in enumerate((t for t, _ in added if t not in vocab), len(vocab)):
         if by_id.get(token_id) in vocab:

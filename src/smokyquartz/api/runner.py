@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -21,7 +21,7 @@ from smokyquartz.core.store.redo import RedoStore, salt_inputs, with_salt
 from smokyquartz.core.store.run import Run
 from smokyquartz.core.store.stage import Stage, watch_inputs
 from smokyquartz.core.workers import Executor
-from smokyquartz.data.cleaning.stage import clean_stage
+from smokyquartz.data.cleaning.stage import clean_stage, load_kernels
 from smokyquartz.data.dedup.stage import dedup_stage
 from smokyquartz.evaluation.stage import check_evaluate_settings, evaluate_stage
 from smokyquartz.lineage.corpora import raw_file_paths, record_replaced_corpus
@@ -244,7 +244,10 @@ def run_stages(
             if name not in wanted and name not in current:
                 break
             started, reason = time.monotonic(), None
-            stage, store = planner.prepare(name), planner.store_for(name)
+            # One core hashes a large raw file, so the workers can start on the others.
+            warm_up = partial(executor.warm_up, load_kernels)
+            with run.digest_cache.on_long_read(warm_up) if name == "clean" else nullcontext():
+                stage, store = planner.prepare(name), planner.store_for(name)
             run.digest_cache.save()
             if not (artifact := store.find(stage.cache_key)):
                 # Only training is work for several nodes. What follows it is for a later build.

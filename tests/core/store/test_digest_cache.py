@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from functools import partial
 
 from smokyquartz.core.store import digest_cache
 from smokyquartz.core.store.digest_cache import DigestCache, file_stamp
@@ -16,6 +17,18 @@ def test_a_file_takes_few_bytes_however_long_its_folder_is(tmp_path):
         cache.record_location(f"s/{file.name}", cache.digest(file), str(file))
     cache.save()
     assert memo.stat().st_size < 200 * 130
+
+
+def test_only_the_first_hashing_of_a_large_file_is_announced(tmp_path, monkeypatch):
+    monkeypatch.setattr(digest_cache, "_LONG_READ_BYTES", 3)
+    for name in ("ab", "abc", "abcd"):
+        (tmp_path / name).write_text(name)
+    cache, calls = DigestCache(), []
+    for names in (["ab"], ["abc", "abcd"], ["abc"]):
+        with cache.on_long_read(partial(calls.append, names)):
+            for name in names:
+                cache.digest(tmp_path / name)
+    assert calls == [["abc", "abcd"]]
 
 
 def test_each_version_of_a_file_is_located_also_in_a_copied_project(tmp_path):

@@ -11,7 +11,8 @@ from support import quartz, rows, write_jsonl
 from smokyquartz import QuartzError, build, undo_edits
 from smokyquartz.core.recipe import parse_recipe
 from smokyquartz.core.store.digest_cache import DigestCache
-from smokyquartz.data.cleaning.stage import _coalesce_batches, clean_stage
+from smokyquartz.data.cleaning.cleaner import Cleaner
+from smokyquartz.data.cleaning.stage import _coalesce_batches, clean_stage, load_kernels
 
 TEXTS = [f"Share this\n{ARTICLE} Ask ann@lab.org.", ESSAY, f"{FRENCH}\r\n", "Home"]
 
@@ -80,3 +81,11 @@ def test_small_batches_are_joined_in_order_and_one_of_many_lines_is_left_alone()
     assert [[t[0] for t in batch["text"].to_pylist()] for batch in joined] == [
         *map(list, ["ab", "c", "de", "f"])
     ]
+
+
+def test_the_call_that_warms_up_a_worker_cleans_a_text(monkeypatch):
+    """Nothing waits for that call, so an error in it would go unseen."""
+    results, clean = [], Cleaner.clean
+    monkeypatch.setattr(Cleaner, "clean", lambda *args: results.append(clean(*args)))
+    load_kernels()
+    assert [len(result.audit) for result in results] == [1]

@@ -15,6 +15,7 @@ from smokyquartz.core.store.files import digest_file, digest_json, read_json, wr
 
 Value = TypeVar("Value")
 
+_LONG_READ_BYTES = 2**29  # hashing this takes about as long as a worker takes to start
 _SHORT_DIGEST = 12  # characters, which only tell the versions of one file apart
 
 
@@ -60,6 +61,7 @@ class DigestCache:
         self._changed = False
         self._snapshots: dict[Path, FileSnapshot] = {}
         self._folder_numbers: dict[str, int] = {}
+        self._callbacks: list[Callable[[], None]] = []
         if file:
             with suppress(OSError, ValueError, TypeError, AttributeError):
                 self._values = {
@@ -116,9 +118,21 @@ class DigestCache:
         hashed_stamp = _hash_stamp(stamp)
         cached_stamp, _, digest = str(self._get("digests", path)).partition(" ")
         if cached_stamp != hashed_stamp:
+            if self._callbacks and int(stamp.partition(":")[0]) >= _LONG_READ_BYTES:
+                with suppress(IndexError):  # another thread was first
+                    self._callbacks.pop()()
             digest = digest_file(path)
             self._set("digests", path, f"{hashed_stamp} {digest}")
         return digest
+
+    @contextmanager
+    def on_long_read(self, callback: Callable[[], None]) -> Iterator[None]:
+        """Call `callback` once, if a large file is about to be hashed in the block."""
+        self._callbacks = [callback]
+        try:
+            yield
+        finally:
+            self._callbacks = []
 
     @contextmanager
     def tracking_reads(self) -> Iterator[Mapping[Path, FileSnapshot]]:

@@ -106,6 +106,13 @@ class Executor:
         results = dict(zip(order, self.call_on_workers(calls, sum(sizes), label), strict=True))
         return [results[i] for i in range(len(tasks))]
 
+    def warm_up(self, call: Callable[[], object]) -> None:
+        """Start the local processes, and let each make a call whose result is not waited for."""
+        if not (self._backend or self._address) and self.count > 1:
+            self._backend = _ProcessBackend(self.count)
+            for _ in range(self.count):
+                self._backend.submit(call)
+
     def is_parallel(self, total_bytes: int) -> bool:
         """Tell whether this much work goes to the workers, and is not done by the caller."""
         return bool(self._address) or (total_bytes >= self._least_bytes and self.count > 1)

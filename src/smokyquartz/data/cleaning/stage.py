@@ -58,6 +58,7 @@ from smokyquartz.data.quality.scorer import (
 )
 from smokyquartz.data.readers.accounting import SkippedFile, read_skipped, write_skipped
 from smokyquartz.data.readers.kinds import InferredKinds, planned_kinds
+from smokyquartz.data.readers.objects import stream_objects
 from smokyquartz.data.readers.shards import (
     SourcePlan,
     SourceShard,
@@ -186,6 +187,13 @@ def clean_shard(args: _CleanShardArgs, folder: Path) -> CleanShardFacts:
     if blocked:
         facts["blocking"] = sum_blocked(blocked)
     return facts
+
+
+def load_kernels() -> None:
+    """Clean one text, so that a worker has its modules and kernels before its first shard."""
+    source = Source(path="text", kind="web")
+    for records in stream_objects("text", source, ["A line of text. 一行文字。"]):
+        Cleaner("text", source, Path()).clean(records)
 
 
 def _cut_args(args: _CleanShardArgs) -> Iterator[ShardPiece[_CleanShardArgs]]:

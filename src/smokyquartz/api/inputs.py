@@ -15,7 +15,8 @@ from smokyquartz.core.recipe import Recipe, parse_recipe
 from smokyquartz.core.store.facts import Json
 from smokyquartz.core.store.record import is_run, read_record
 from smokyquartz.data.readers import remote
-from smokyquartz.data.readers.files import distinct_names, split_pattern
+from smokyquartz.data.readers.files import distinct_names
+from smokyquartz.data.readers.folders import split_pattern
 from smokyquartz.data.readers.objects import OBJECTS_FILE_NAME, sample_objects, write_objects
 
 # A path, glob or URL, or a list of them; a `datasets` object, an Arrow table or a data frame; any

@@ -27,7 +27,6 @@ def test_the_reason_names_each_setting_and_input():
     before = CacheKey("s", 1, {"rules": {"a": 0.2, "b": 1}}, {"x": "1", "y": "1"})
     now = CacheKey("s", 1, {"rules": {"b": 1, "a": 0.3}}, {"x": "2", "z": "1"})
     assert now.changes_since(before) == "rules.a: 0.2 → 0.3; x changed; y was removed; z was added"
-    assert now.setting_changes_since(before) == "rules.a: 0.2 → 0.3"
     assert now.changes_since(now) == ""
 
 

@@ -70,11 +70,6 @@ class CacheKey:
             reasons.append("this release of Smoky Quartz builds it differently")
         return _summarize(reasons)
 
-    def setting_changes_since(self, earlier: "CacheKey") -> str:
-        """Explain only how the settings differ from those of `earlier`."""
-        then, now = (CacheKey(key.name, 0, key.settings) for key in (earlier, self))
-        return now.changes_since(then)
-
 
 def flatten_settings(table: Json, prefix: str = "") -> dict[str, str]:
     """Flatten nested tables to dotted keys, with each value as JSON text."""

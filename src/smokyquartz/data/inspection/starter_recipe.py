@@ -11,7 +11,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-import loky
 from rich.filesize import decimal
 
 from smokyquartz.core.amounts import format_count, format_percent
@@ -23,6 +22,7 @@ from smokyquartz.core.recipe.training import (
     ModelSettings,
 )
 from smokyquartz.core.store.facts import Json
+from smokyquartz.core.workers.executor import core_count
 from smokyquartz.data.inspection.profile import SourceProfile
 from smokyquartz.data.readers.accounting import HIDDEN
 from smokyquartz.data.readers.kinds import describe_inferred_kinds
@@ -124,7 +124,7 @@ def local_compute_budget() -> ComputeBudget:
     """Estimate this machine's budget. A GPU is found by its device file, as torch loads slowly."""
     if any(Path("/dev").glob("nvidia[0-9]*")):
         return ComputeBudget("8 hours on one GPU", 1e14 * 8 * 3600)  # training uses one device
-    cores = loky.cpu_count()
+    cores = core_count()
     return ComputeBudget(
         f"half an hour on {cores} CPU core{'s' * (cores > 1)}", cores * 6e10 * 1800
     )

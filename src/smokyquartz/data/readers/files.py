@@ -19,7 +19,6 @@ from smokyquartz.core.store.digest_cache import DigestCache, file_stamp
 from smokyquartz.data.readers import accounting, remote
 from smokyquartz.data.readers.accounting import SkippedFile
 from smokyquartz.data.readers.folders import ListedFile, list_local, measure_folder
-from smokyquartz.data.readers.folders import split_pattern as split_pattern
 from smokyquartz.data.readers.hub import find_hub_split
 from smokyquartz.data.readers.parts import JoinedFile, join_parts
 from smokyquartz.data.readers.selection import (

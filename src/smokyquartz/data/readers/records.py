@@ -140,9 +140,8 @@ class ReadStats:
     first_fault: str = ""
 
     def __post_init__(self) -> None:
-        self.new_errors: list[
-            tuple[int, str]
-        ] = []  # rows and rules whose bytes are not yet counted
+        # The rows and rules whose bytes are not yet counted.
+        self.new_errors: list[tuple[int, str]] = []
 
     def count_error(self, row: int, error: ReadError) -> None:
         self.new_errors.append((row, error.rule))

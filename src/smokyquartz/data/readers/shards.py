@@ -202,6 +202,7 @@ def plan_source(
         max_workers = None
         if not scans[first := group[0].file.name].spans:
             identity["piece_bytes"] = SHARD_BYTES
+            # Roughly how many times faster than cleaning each method is decompressed.
             max_workers = 2 if first.lower().endswith(("bz2", "xz")) else 8
         shards.append(SourceShard(name, size, identity, source, group, stamps, max_workers))
     inputs = {f"{name}/{file}": scan.digest for file, scan in scans.items()}

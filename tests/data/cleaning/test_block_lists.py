@@ -65,6 +65,7 @@ def test_every_format_blocks_the_same_pages(blocked, text, encoding):
             ["v.example/watch?v=1", "https://m.v.example/watch?t=9&v=1#top"],
             ["v.example/watch?v=2", "v.example/watch?v=12", "v.example/watch", "v.example/?v=1"],
         ),
+        ("cafe\u0301.example", ["caf\xe9.example/a", "xn--caf-dma.example"], ["cafe.example"]),
         ("v.example/?p=1&q=2", ["v.example?q=2&p=1"], ["v.example/?p=1", "v.example/a?p=1&q=2"]),
         ("app.example/#!/ads", ["app.example/#!/ads/1"], ["app.example/", "app.example/#!/news"]),
         ("www.blogs.example", ["blogs.example/a", "www.blogs.example"], ["ann.blogs.example"]),

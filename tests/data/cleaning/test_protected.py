@@ -113,9 +113,7 @@ def test_spans_are_disjoint_and_move_with_edits(strings):
     before.validate(full=True)
     at = np.flatnonzero(np.isin(buffer.texts.data, list(b"a ")))
     letters = Spans(np.searchsorted(offsets, at, "right") - 1, at, at + 1)
-    buffer.apply(
-        "edit", TextPatch(letters, "longer").where(buffer.protected.bytes_in(letters) == 0)
-    )
+    buffer.apply("edit", TextPatch(letters, "longer").where(buffer.protected.kind_of(letters) == 0))
     assert to_arrow(*read_spans(buffer.texts, buffer.protected.spans)) == before
 
 

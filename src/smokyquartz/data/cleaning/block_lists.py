@@ -11,6 +11,7 @@ from contextlib import suppress
 from ipaddress import ip_address
 from pathlib import Path
 from typing import NamedTuple
+from unicodedata import normalize
 from urllib.parse import unquote
 
 from smokyquartz.core.errors import QuartzError
@@ -126,8 +127,12 @@ def _unescape(text: str) -> str:
     return unquote(text, errors="backslashreplace").lower()
 
 
+def _is_entry(text: str) -> bool:
+    return bool(_ENTRY.fullmatch(normalize("NFC", text)))  # `\w` has no combining marks
+
+
 def _entry(text: str) -> UrlParts:
-    if not _ENTRY.fullmatch(text):
+    if not _is_entry(text):
         raise _LineError(
             "has a wildcard or a pattern, which is not supported"
             if re.search(r"[*^]|^/.*/$", text)
@@ -193,7 +198,7 @@ class _Table:
         """Parse a row. Returns None for the header."""
         line = _COMMENT.sub("", raw.rstrip().lower())
         cells, is_first = self._cells(line), not self.has_rows
-        entries = [cell for cell in cells if _ENTRY.fullmatch(cell)]
+        entries = [cell for cell in cells if _is_entry(cell)]
         if is_first and not entries:
             named = [n for n, cell in enumerate(cells) if _ENTRY_COLUMN.fullmatch(cell)]
             if named:
@@ -215,7 +220,7 @@ class _Table:
     def _cells(self, line: str) -> list[str]:
         if not self._delimiter:
             found = re.search(r"\t", line.strip()) or re.search(r"[,;|]", line)
-            if found and not self._is_csv and _ENTRY.fullmatch(line.strip()):
+            if found and not self._is_csv and _is_entry(line.strip()):
                 if self.has_rows:  # of one column, so this is a URL with a comma in it
                     return [line.strip()]
                 raise _LineError(

@@ -33,10 +33,6 @@ class Protected(NamedTuple):
         overlaps = first < np.searchsorted(self.spans.starts, spans.ends)
         return np.asarray(np.append(self.kinds, 0)[first] * overlaps)
 
-    def bytes_in(self, spans: Spans) -> Offsets:
-        """Count the protected bytes of each span."""
-        return np.asarray(self._bytes_before(spans.ends) - self._bytes_before(spans.starts))
-
     def splits(self, spans: Spans) -> NDArray[np.bool_]:
         """Return which spans start or end inside a protected span."""
         return np.asarray((self._around(spans.starts) >= 0) | (self._around(spans.ends) >= 0))
@@ -78,12 +74,6 @@ class Protected(NamedTuple):
         """Return the index of the span that each position lies strictly inside, or -1."""
         index = np.searchsorted(self.spans.starts, positions) - 1
         return np.where(positions < np.append(self.spans.ends, 0)[index], index, -1)
-
-    def _bytes_before(self, positions: Offsets) -> Offsets:
-        _, starts, ends = self.spans
-        count = np.searchsorted(starts, positions)
-        totals = np.append(0, np.cumsum(ends - starts))
-        return np.asarray(totals[count] - (np.append(0, ends)[count] - positions).clip(0))
 
 
 def find_protected(texts: StringBuffer) -> Protected:

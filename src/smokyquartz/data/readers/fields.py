@@ -103,10 +103,10 @@ def parse_nested_json(value: Any) -> Any:
 
 def as_utf8(value: Any) -> bytes:
     """Convert a value to UTF-8 text. Each item of a list or an object gets its own line."""
-    if isinstance(value, bytes):
-        return value
     if isinstance(value, str):
         return value.encode("utf-8", "surrogatepass")  # a lone surrogate fails validation later
+    if isinstance(value, bytes):
+        return value
     if isinstance(value, dict | list):
         parts = map(as_utf8, value.values() if isinstance(value, dict) else value)
         return b"\n".join(filter(None, parts))
@@ -175,8 +175,8 @@ class TextTemplate:
 
     def pop_text(self, record: Json, unused: list[str]) -> bytes | None:
         """Render the text, and remove the fields that it came from. It uses all that it removes."""
-        if self.only_key and type(record[self.only_key]) is bytes:  # from a table
-            return record.pop(self.only_key)  # type: ignore[no-any-return]
+        if self.only_key and type(record[self.only_key]) in (str, bytes):  # as nearly all are
+            return as_utf8(record.pop(self.only_key))
         if (text := self.render(record)) is not None:
             for path in self._paths:
                 remove_field(record, path)

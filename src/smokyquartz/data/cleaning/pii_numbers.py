@@ -55,11 +55,11 @@ _LEADS_TO_NUMBER = re.compile(
 _MAX_DIGITS = 24  # after a label, where two numbers may have run together
 _GROUP = re.compile(r"(\D*)(\d+)")
 _NEXT_NUMBER = re.compile(
-    r"(?:\([^\d()\n]{1,8}\))?(?: ?[/、,;或和] ?| {1,3}| or | and |或者)"
-    r"(\d{3,4}[ -]\d{3,4}[ -]\d{3,4}|0\d{2,3}-\d{7,8}|\d{6,12}|\d{3,4}[ -]\d{4})(?![\d-])"
+    r"(?:\([^\d()\n]{1,8}\))?(?: ?[/、,;或和及与與跟] ?| {1,3}| or | and |或者|或是|以及)"
+    r"(\d{3,4}[ -]\d{3,4}[ -]\d{3,4}|0\d{2,3}-\d{6,8}|\d{6,12}|\d{3,4}[ -]\d{4})(?![\d-])"
 )
 _NEXT_ENDING = re.compile(r" ?/ ?(\d{2,5})(?![\w/:-])", re.ASCII)  # 555-0142/0143
-_NEXT_ACCOUNT = re.compile(r"(?: ?[/、,或] ?| {1,3}| or )([1-9]\d{5,10})(?![\d-]|\.\d)")
+_NEXT_ACCOUNT = re.compile(r"(?: ?[/、,或和及与與] ?| {1,3}| or )([1-9]\d{5,10})(?![\d-]|\.\d)")
 # Digits with the country code, where a country's numbers all have one length.
 _FULL_LENGTHS = {"1": 11, "7": 11, "33": 11, "34": 11, "44": 12, "61": 11, "65": 10, "91": 12}
 

@@ -137,7 +137,7 @@ Kind = Annotated[
     option(
         "K",
         "The kind of text, which selects the cleaning: web, news, wiki, book, qa, exam, paper, "
-        "code, chat or verbatim.",
+        "poem, code, chat or verbatim.",
         "detected from the fields or the file type, else web",
     ),
 ]

@@ -112,7 +112,7 @@ def clean(
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
-    """Clean and deduplicate with no recipe. The files of one folder are one source.
+    """Clean and deduplicate with no recipe. Each path or glob is one source.
 
     Example: quartz clean raw/wudao raw/c4 --out runs/clean
     """

@@ -2,8 +2,10 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from cluster.hosts import ADDRESSES, TESTS, eventually
@@ -119,11 +121,15 @@ def test_other_hosts_read_the_hub_and_s3_with_the_credentials_of_the_command(hea
         head.run("grep", "-rlF", "-D", "skip", secret, "run", "/run/tmp/ray/", status=1)
 
 
-def test_a_wrong_token_and_a_folder_that_is_not_shared_are_explained(head, tmp_path):
+def test_a_wrong_token_an_unshared_folder_and_other_code_are_explained(head, tmp_path):
     write_jsonl(tmp_path / "raw.jsonl", [prose(0)])
     clean = [*QUARTZ, "clean", "raw.jsonl", "--cluster", HEAD, "--out"]
     head.run(*clean, "run", status=1, RAY_AUTH_TOKEN="wrong")
     assert re.search(r"Error: Cannot join the Ray cluster.*token", head.log.read_text())
     head.run(*clean, "/run/tmp/run", status=1)
     assert re.search(r"Error: A node cannot run .* n[23] cannot see /run/tmp", head.log.read_text())
+    package = shutil.copytree(Path(smokyquartz.__file__).parent, tmp_path / "other/smokyquartz")
+    (package / "addition.py").write_text("ADDED = True")
+    head.run(*clean, "run", status=1, PYTHONPATH=str(package.parent))
+    assert re.search(r"n[23] has other code of Smoky Quartz", head.log.read_text())
     assert "Traceback" not in head.log.read_text()

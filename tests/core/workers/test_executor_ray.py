@@ -22,9 +22,12 @@ def test_an_address_where_nothing_listens_is_refused():
             executor._check_address(f"127.0.0.1:{silent.getsockname()[1]}")
 
 
-def test_a_node_must_see_the_run_and_have_the_same_release(tmp_path, monkeypatch):
+def test_a_node_must_see_the_run_and_have_the_same_code(tmp_path, monkeypatch):
     assert "cannot see" in executor._make_node_check(tmp_path / "elsewhere")()
-    assert executor._make_node_check(tmp_path)() is None
+    check_node = executor._make_node_check(tmp_path)
+    assert check_node() is None
+    monkeypatch.setattr(executor, "_code_digest", lambda: "of another checkout")
+    assert "Install the same commit" in check_node()
     monkeypatch.setattr(executor, "version", lambda _: "0.0.0")
     assert "Install 0.0.0" in executor._make_node_check(tmp_path)()
 

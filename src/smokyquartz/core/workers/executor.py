@@ -1,5 +1,6 @@
 """Map a function over tasks in parallel, on a local process pool (loky) or on a Ray cluster."""
 
+import hashlib
 import logging
 import os
 import pickle
@@ -14,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from contextvars import ContextVar
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from importlib.metadata import distributions, version
 from itertools import islice
 from pathlib import Path
@@ -314,7 +315,7 @@ def _check_address(address: str) -> None:
 
 def _make_node_check(scratch: Path) -> Callable[[], str | None]:
     """Make a function that returns why the node that calls it cannot run tasks, or None."""
-    release = version("smokyquartz")
+    release, code = version("smokyquartz"), _code_digest()
 
     def check_node() -> str | None:
         installed = [package.version for package in distributions(name="smokyquartz")]
@@ -325,6 +326,13 @@ def _make_node_check(scratch: Path) -> Callable[[], str | None]:
                 f"{node} has {present} of Smoky Quartz. "
                 f"Install {release} in the Python that Ray runs on there."
             )
+        from smokyquartz.core.workers import executor  # the node's own, now that it has one
+
+        # Two checkouts can have one release number, and a shard is stored under the driver's key.
+        if executor._code_digest() != code:
+            return (
+                f"{node} has other code of Smoky Quartz {release}. Install the same commit there."
+            )
         if not scratch.is_dir():
             return (
                 f"{node} cannot see {scratch}. Put --out and the raw files on a file system "
@@ -333,6 +341,16 @@ def _make_node_check(scratch: Path) -> Callable[[], str | None]:
         return None
 
     return check_node
+
+
+@cache
+def _code_digest() -> str:
+    """Hash the package's modules, tables and fitted models."""
+    package, digest = Path(__file__).parents[2], hashlib.sha256()
+    for file in sorted(package.rglob("[!.]*")):
+        if file.suffix in (".py", ".toml", ".npz"):
+            digest.update(file.read_bytes())
+    return digest.hexdigest()
 
 
 def _run_in_process(

@@ -15,6 +15,8 @@ from support import QUARTZ, rows, write_jsonl
 import smokyquartz
 
 HEAD = f"{ADDRESSES['n1']}:6379"
+# A task on a silent host runs again only when its connection times out, by default in minutes.
+KEEPALIVE = {f"RAY_grpc_client_keepalive_{name}_ms": "30000" for name in ("time", "timeout")}
 RECIPE = """
 dedup.memory_gb = 0.002  # so that each step has several tasks
 sources.a = { path = "a", kind = "verbatim" }
@@ -45,7 +47,7 @@ def head(hosts):
     head, *others = hosts
     token = head.run("ray", "get-auth-token", "--generate")
     for host in hosts:
-        host.environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}
+        host.environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token} | KEEPALIVE
     options = ["--num-cpus=0", "--object-store-memory=100000000", "--include-dashboard=false"]
     head.run("ray", "start", "--head", f"--node-ip-address={head.address}", *options)
     join = [sys.executable, TESTS / "cluster/ray_node.py", HEAD]

@@ -1,6 +1,6 @@
 """Compare the clean stage's speed with datatrove's, and measure how its time and memory scale.
 
-python benchmarks/cleaning_speed.py DATA PEERS_PYTHON [speed|short|workers|memory|length ...]
+python benchmarks/cleaning_speed.py DATA PEERS_PYTHON [speed|short|memory|length ...]
 """
 
 import json
@@ -97,14 +97,6 @@ def short(data: Path, peers: Path, folder: Path) -> None:
     print_table(["MB per CPU-second (slow-down)", *(f"{size} bytes" for size in sizes)], rows)
 
 
-def workers(data: Path, peers: Path, folder: Path) -> None:
-    recipe = write_source(folder, corpus(data, "zh_web", "en_web"), copies=40)
-    (one, _), (two, _) = run_command(recipe, 1), run_command(recipe, 2)
-    size = f"{(folder / 'raw.jsonl').stat().st_size / 1e6:.0f} MB"
-    row = [size, f"{one:.1f} s", f"{two:.1f} s", f"{one / two:.2f}x"]
-    print_table(["one file", "1 worker", "2 workers", "speed-up"], [row])
-
-
 def memory(data: Path, peers: Path, folder: Path) -> None:
     web = corpus(data, "zh_web", "en_web")
     cases = {
@@ -135,7 +127,7 @@ def length(data: Path, peers: Path, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (memory, speed, short, workers, length)}
+    parts = {part.__name__: part for part in (memory, speed, short, length)}
     for name in sys.argv[3:] or parts:
         with tempfile.TemporaryDirectory() as scratch:
             parts[name](Path(sys.argv[1]), Path(sys.argv[2]), Path(scratch))

@@ -1,5 +1,6 @@
 """Worker processes on this machine, and how they end."""
 
+import gc
 import os
 import signal
 import subprocess
@@ -26,6 +27,15 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)
+
+
+def test_work_in_the_caller_collects_garbage_less_often_and_restores_the_setting(tmp_path):
+    gc.set_threshold(700)  # a command that ran in this process may have raised it
+    before = gc.get_threshold()
+    with Executor(1, tmp_path) as executor:
+        (during,) = executor.map(lambda _: gc.get_threshold(), [0], [1], "small")
+    assert during[0] > before[0]
+    assert gc.get_threshold() == before
 
 
 def test_results_keep_their_order_and_small_work_stays_in_the_caller(tmp_path):

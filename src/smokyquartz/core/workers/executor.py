@@ -23,7 +23,7 @@ from typing import Any, Self, TypeVar
 
 from smokyquartz.core import progress
 from smokyquartz.core.errors import QuartzError
-from smokyquartz.core.process import relax_garbage_collector
+from smokyquartz.core.process import relax_garbage_collector, relaxed_garbage_collector
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -360,7 +360,8 @@ def _run_in_process(
     token = _progress_callback.set(lambda fraction: bar.update(finished + fraction * size))
     try:
         for call, size in zip(calls, sizes, strict=True):
-            results.append(call())
+            with relaxed_garbage_collector():
+                results.append(call())
             finished += size
             bar.update(finished)
     finally:

@@ -81,6 +81,26 @@ def test_a_file_that_is_split_gives_the_same_records(tmp_path, request, name):
     assert read_plan(planned)[0] == whole
 
 
+PAIRS = [RECORDS[n : n + 2] for n in range(0, len(RECORDS), 2)]
+SEVERAL_ARRAYS = {
+    "joined by cat": "".join(json.dumps(pair, indent=1) for pair in PAIRS),
+    "under keys": json.dumps({f"part {n}": pair for n, pair in enumerate(PAIRS)}),
+    "around other keys": json.dumps({"a": RECORDS[:9], "ids": [*range(2000)], "b": RECORDS[9:]}),
+}
+
+
+@pytest.mark.parametrize("compress", [False, True])
+@pytest.mark.parametrize("name", SEVERAL_ARRAYS)
+def test_json_is_not_split_at_the_end_of_an_array(tmp_path, request, name, compress):
+    content = SEVERAL_ARRAYS[name]
+    path = save(tmp_path / "a.json", packed(content) if compress else content)
+    whole = read_plan(plan(path))
+    assert column(whole[0], "text") == MANY
+    request.getfixturevalue("small_shards")
+    assert len(final_shards(plan(path))) > 3
+    assert read_plan(plan(path)) == whole
+
+
 def packed(content, method="gzip"):
     """Compress with no gain, or pad with zeros, so that a small file is still large."""
     data = content.encode() if isinstance(content, str) else content

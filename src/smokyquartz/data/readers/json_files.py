@@ -67,6 +67,11 @@ class JsonElementsFraming(Framing):
         frames = slice_frames(data, starts, ends - bool(self._level))
         return [parse_json_record(frame) for frame in frames]
 
+    def can_restart(self, block: bytes, ends: Offsets) -> NDArray[np.bool_]:
+        # A new instance starts inside an array, and a closing bracket has left it.
+        last_bytes: UInt8Array = np.frombuffer(block, np.uint8)[ends - 1]
+        return np.equal(last_bytes, _COMMA if self._level else _CLOSE_OBJECT)
+
     def is_truncated(self, tail: bytes) -> bool:
         if self._level == 2 and tail.strip():  # the wrapper's last keys, and its closing brace
             return self._state[0] != 0 or not isinstance(parse_json_record(b'{"":0' + tail), dict)

@@ -251,7 +251,7 @@ class InputFile:
 class Framing(ABC):
     """Finds and parses the records of a text format in which they follow one another.
 
-    A new instance can start after any record, which lets a file be split across workers.
+    A new instance can start after a record, which lets a file be split across workers.
     """
 
     start: int  # where the first record is, in `InputFile.text_head`
@@ -267,6 +267,10 @@ class Framing(ABC):
     def find_last_ends(self) -> FrameEnds:
         """Like `find_ends`, for the line breaks that are added at the end of the file."""
         return self.find_ends(_END_OF_FILE)
+
+    def can_restart(self, block: bytes, ends: Offsets) -> NDArray[np.bool_]:
+        """Tell at which of these `ends` a new instance would be in the same state as this one."""
+        return np.ones(len(ends), np.bool_)
 
     def is_truncated(self, tail: bytes) -> bool:
         """Tell whether the file ends too early, given the `tail` after its last frame."""
@@ -301,23 +305,25 @@ def read_frames(
         for index in np.flatnonzero(too_large):
             records.insert(index, TOO_LARGE)
         yield SizedRecords(records, sizes[is_row].tolist())
-    if ends_file and framing.is_truncated(b"".join(pending)):
+    if not ends_file:
+        return  # such a span ends with a frame, so any rest is counted as unexplained
+    if framing.is_truncated(b"".join(pending)):
         raise DamagedFileError("it ends in the middle of a record, or a quote is never closed")
     input_file.syntax_bytes += pending_size
 
 
 def frame_split_points(input_file: InputFile, framing: Framing) -> Iterator[SplitPoint]:
-    """Yield a split point after the last record of each block, without parsing any record."""
+    """Yield a split point near the end of each block, without parsing any record."""
     if input_file.encoding != "utf-8":  # offsets in the text are then not file offsets
         return
     position, rows = framing.start, 0
     for block in input_file.text_blocks(framing.start):
         ends, is_row = framing.find_ends(block)
-        if is_row.any():
-            rows += int(is_row.sum())
-            end = position + int(ends[is_row][-1])
-            yield SplitPoint(end, rows, end)
-        position += len(block)
+        row_ends = ends[is_row]
+        for last in np.flatnonzero(framing.can_restart(block, row_ends))[-1:].tolist():
+            end = position + int(row_ends[last])
+            yield SplitPoint(end, rows + last + 1, end)
+        position, rows = position + len(block), rows + len(row_ends)
     yield SplitPoint(position, rows, position)
 
 

@@ -11,11 +11,15 @@ from hypothesis import settings
 from support import write_project
 
 import smokyquartz
+from smokyquartz.core.process import relax_garbage_collector
 
 ROOT = Path(__file__).parent.parent
 
 # The models here are too small for threads, which only wait for each other on a busy machine.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# As the command does. With all that the tests import, a full collection takes a second.
+relax_garbage_collector()
 
 # A shell that runs the tests in the background hands down a SIGINT that is ignored.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:

@@ -24,3 +24,17 @@ def relaxed_garbage_collector() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*thresholds)
+
+
+@contextmanager
+def collecting_new_objects() -> Iterator[None]:
+    """Collect the cycles that the block leaves, and never scan the objects that predate it.
+
+    With torch imported, a full collection takes a third of a second, and stalls the other ranks.
+    """
+    gc.freeze()
+    try:
+        yield
+        gc.collect()
+    finally:
+        gc.unfreeze()

@@ -1,12 +1,12 @@
 """The training loop, which is the same for every phase and every rank."""
 
-import gc
 import time
 from collections.abc import Callable
 from functools import partial
 
 import torch
 
+from smokyquartz.core.process import collecting_new_objects
 from smokyquartz.core.store.artifacts import Store
 from smokyquartz.core.store.facts import StepMetrics
 from smokyquartz.model.device import disable_malloc_trim, explain_out_of_memory
@@ -49,11 +49,14 @@ def train(
         "Free it of other programs, or try --micro-batch 1, --recompute, --sequence or more "
         "devices. Checkpoints are kept."
     )
-    with explain_out_of_memory(f"training with {job.dims}", advice), catch_stop_signals() as stop:
+    with (
+        # A sharded, compiled or recomputing model has cycles, and would stay on the device.
+        collecting_new_objects(),
+        explain_out_of_memory(f"training with {job.dims}", advice),
+        catch_stop_signals() as stop,
+    ):
         _run_steps(train_plan, job, store, parallel, report, stop)
         parallel.all_reduce_sum(0)  # a barrier
-    # A sharded, compiled or recomputing model has reference cycles, and would stay on the device.
-    gc.collect()
     torch.cuda.empty_cache()
 
 

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import pytest
 
@@ -29,8 +30,9 @@ def wait_until(condition):
         time.sleep(0.05)
 
 
-def test_work_in_the_caller_collects_garbage_less_often_and_restores_the_setting(tmp_path):
-    gc.set_threshold(700)  # a command that ran in this process may have raised it
+def test_work_in_the_caller_collects_garbage_less_often_and_restores_the_setting(tmp_path, request):
+    request.addfinalizer(partial(gc.set_threshold, *gc.get_threshold()))
+    gc.set_threshold(700)  # Python's default
     before = gc.get_threshold()
     with Executor(1, tmp_path) as executor:
         (during,) = executor.map(lambda _: gc.get_threshold(), [0], [1], "small")

@@ -26,6 +26,7 @@ import torch.distributed.fsdp
 
 import smokyquartz.training.phase  # noqa: F401
 from smokyquartz import build
+from smokyquartz.core.process import relax_garbage_collector
 from smokyquartz.training import loop, validation
 from smokyquartz.training.parallel.dims import ParallelDims
 from smokyquartz.training.step import train_step
@@ -105,6 +106,7 @@ def serve(listener):
 
 
 if __name__ == "__main__":
+    relax_garbage_collector()
     builds = sorted(json.loads(Path(sys.argv[1]).read_text()), key=lambda case: -case["ranks"])
     for ranks, cases in groupby(builds, lambda case: case["ranks"]):
         if ranks > 1:

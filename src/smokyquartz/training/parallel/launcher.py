@@ -32,6 +32,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from uuid import uuid4
 
 from smokyquartz.core.errors import QuartzError
+from smokyquartz.core.process import relax_garbage_collector
 from smokyquartz.core.store.facts import Json, StepMetrics
 from smokyquartz.core.store.files import digest_json
 from smokyquartz.core.store.run import Run
@@ -269,6 +270,7 @@ def _check_alive(processes: _RankProcesses) -> None:
 
 def _rank_main(folder: str, job: str, rank: str, store_file: str, pipe: str) -> None:
     """Run one rank in a process that `launch_local_ranks` started."""
+    relax_garbage_collector()
     connection = Connection(int(pipe))
 
     def exit_with_parent() -> None:  # The parent's lock on the run ends with it.

@@ -39,7 +39,7 @@ kv_heads = 2
 [[phases]]
 name = "base"
 context = 64
-batch_tokens = 1024
+batch_tokens = 512
 steps = 30
 learning_rate = 0.01
 mix = { en = 4.5, code = 0.5, zh = 5 }

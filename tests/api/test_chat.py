@@ -38,7 +38,7 @@ def test_the_loss_is_on_the_replies_as_transformers_spells_them(tuned):
         count += sum(spelt.assistant_masks)
     assert metrics(tuned, "chat")[0]["loss"] == pytest.approx(nats / count, abs=0.01)
     batch = Batches(tuned, "chat")[0]
-    assert (batch["targets"].shape, (batch["targets"] != -100).sum()) == ((8, 128), count)
+    assert (batch["targets"].shape, (batch["targets"] != -100).sum()) == ((4, 128), count)
 
 
 def test_it_answers_and_stops_as_it_does_in_transformers(tuned):

@@ -110,7 +110,7 @@ def test_runs_are_compared_on_text_that_neither_trained_on(folder):
     assert result.recipes["phases.1.steps"] == {"run": 30, "tuned": 8}
     assert "sources.en.path" not in result.recipes
     assert result.corpora["zh"]["documents"]["tuned"] is None
-    assert [curve.tokens[-1] for curve in result.curves.values()] == [34 * 1024, 8 * 1024]
+    assert [curve.tokens[-1] for curve in result.curves.values()] == [34 * 512, 8 * 1024]
 
     held_out = {d["source"] for d in rows(folder / "run/corpus") if d["split"] == "validation"}
     assert "en" in held_out

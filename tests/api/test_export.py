@@ -165,4 +165,4 @@ def test_the_data_set_gives_the_batches_that_were_trained_on(built_run, phase):
     ranks[1] = pickle.loads(pickle.dumps(ranks[1]))
     digests = [batch_digest(map(packed, step)) for step in zip(*ranks, strict=True)]
     assert digests == [line["batch_digest"] for line in metrics(built_run, phase)]
-    assert ranks[0][0]["input_ids"].shape == {"base": (8, 64), "long": (2, 256)}[phase]
+    assert ranks[0][0]["input_ids"].shape == {"base": (4, 64), "long": (1, 256)}[phase]

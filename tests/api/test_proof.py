@@ -126,7 +126,7 @@ def test_it_starts_from_the_last_exact_state_and_states_its_cost(project, built_
         proof = run_proof(project / "run", late[:2], controls=1)
     assert (proof.cost.start_phase, proof.cost.start_step, proof.cost.steps) == ("long", 0, 8)
     assert "from the start of 'long' without 2 documents" in (log := capsys.readouterr().err)
-    assert "8 steps, 8.19K tokens" in log
+    assert "8 steps, 4.1K tokens" in log
     assert run_proof(project / "run", late[:2], controls=1).cost.steps == 0
 
     documents = first_read(built_run, "base", after=20)[:2]

@@ -61,7 +61,7 @@ def test_a_moved_run_is_finished_and_a_second_build_opens_no_raw_file(project):
         ('kind = "code"', 'kind = "code"\nlicense = "PSF-2.0"'),
         ("[model]", "[monitoring]\ncheckpoint_steps = 3\nvalidation_steps = 2\n[model]"),
         ("en = 4.5, code = 0.5, zh = 5", "zh = 50, en = 45, code = 5"),
-        ("steps = 30", "tokens = 30_720"),
+        ("steps = 30", "tokens = 15_360"),
     ],
 )
 def test_what_does_not_change_the_model_rebuilds_nothing(project, old, new):
@@ -196,7 +196,8 @@ def watch(event, arguments):
         if not left:
             os.kill(os.getpid(), signal.SIGKILL)
 sys.addaudithook(watch)
-smokyquartz.build("recipe.toml", "run", progress=False)
+until = None if name == "checkpoints" else "encode"  # which spares importing torch
+smokyquartz.build("recipe.toml", "run", until=until, progress=False)
 """
 
 

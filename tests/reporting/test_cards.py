@@ -37,7 +37,7 @@ def test_the_data_card_has_the_recipe_the_rules_the_digests_and_the_tokens(built
     assert f"{sha256(built_run.parent / 'raw/zh.jsonl')}  zh/zh.jsonl" in card
     assert sha256(built_run / "models/long/raw_files.sha256") in card
     assert sha256(built_run / "tokenizer/tokenizer.json") in card
-    assert trained_tokens(card) == 34 * 1024
+    assert trained_tokens(card) == 34 * 512
 
 
 def trained_tokens(card):

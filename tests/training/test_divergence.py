@@ -118,7 +118,7 @@ def test_an_overfitted_held_out_loss_passes_and_an_absurd_one_does_not(held_out,
     assert follow(falling, held_out=held_out)[0] == verdict
 
 
-ONE_PHASE = RECIPE[: RECIPE.index('[[phases]]\nname = "long"')].replace("1024", "256")
+ONE_PHASE = RECIPE[: RECIPE.index('[[phases]]\nname = "long"')].replace("512", "256")
 BLOWS_UP = ONE_PHASE.replace("steps = 30", "steps = 60") + (
     "[[phases.changes]]\nstep = 16\nlearning_rate = 30\n"
 )

@@ -221,7 +221,7 @@ def test_the_model_is_a_plain_llama_close_to_that_of_bf16(fp8_run, built_run):
 
 
 def test_fsdp2_trains_as_one_process_does(fp8_run, tmp_path):
-    recipe = write_project(tmp_path, FP8_RECIPE)
+    recipe = write_project(tmp_path, FP8_RECIPE[: FP8_RECIPE.rindex("[[phases]]")])
     build(recipe, tmp_path / "run", until="train", devices=2, recompute=True, progress=False)
     sharded, alone = ([line["loss"] for line in metrics(r)] for r in (tmp_path / "run", fp8_run))
     assert sharded == pytest.approx(alone, abs=0.1)

@@ -36,8 +36,10 @@ def test_the_loss_falls_and_the_next_phase_starts_from_there(built_run):
     assert max(base[-1]["loss"], long[0]["loss"]) < base[0]["loss"] - 0.5
 
 
-def test_thirty_steps_equal_eleven_nine_and_ten_across_an_epoch(tmp_path, built_run, monkeypatch):
-    recipe = write_project(tmp_path, RECIPE + "[monitoring]\ncheckpoint_steps = 1")
+def test_thirty_steps_equal_eleven_nine_and_ten_across_an_epoch(tmp_path, monkeypatch):
+    longer = RECIPE.replace("batch_tokens = 512", "batch_tokens = 1024")
+    build(write_project(tmp_path, longer), unbroken := tmp_path / "unbroken", progress=False)
+    recipe = write_project(tmp_path, longer + "[monitoring]\ncheckpoint_steps = 1")
     for steps in (11, 9, 10):
         with monkeypatch.context() as patch:
             stop_after(patch, loop, "train_step", steps)
@@ -46,8 +48,8 @@ def test_thirty_steps_equal_eleven_nine_and_ten_across_an_epoch(tmp_path, built_
     stages = build(recipe, tmp_path / "run", progress=False).stages
     trained = stages["train"].facts["phases"]["base"]["tokens"]
     assert any(n > stages["encode"].facts["sources"][s]["tokens"] for s, n in trained.items())
-    assert metrics(tmp_path / "run") == metrics(built_run)
-    assert weights(tmp_path / "run") == weights(built_run)
+    assert metrics(tmp_path / "run") == metrics(unbroken)
+    assert weights(tmp_path / "run") == weights(unbroken)
 
 
 @pytest.mark.parametrize("damage", [False, True])

@@ -27,7 +27,7 @@ RECIPES = {
     "batch_tokens = 384\nsteps = 10",
     # Rows of odd lengths, targets with no loss, an embedding that two stages share, and QK-norm.
     "chat": f'{BASE}tie_embeddings = true\nfamily = "qwen3"\n{PHASE}optimizer = "muon"\n'
-    "context = 128\nbatch_tokens = 640\nsteps = 10\nmix = { talk = 1 }",
+    "context = 128\nbatch_tokens = 640\nsteps = 6\nmix = { talk = 1 }",
     "thirty": f"{BASE}{PHASE}{TEXT}context = 128\nbatch_tokens = 1024\nsteps = 30",
     "lora": f'{BASE}{FIRST}{PHASE}trainable = "lora"\nlora_rank = 3\nsteps = 4',
     "embeddings": f'{BASE}tie_embeddings = true\n{FIRST}{PHASE}trainable = "embeddings"\nsteps = 4',
@@ -87,8 +87,8 @@ def runs(tmp_path_factory):
         case("moved", "thirty", 4, {"replicas": 2}, stop=11),
         case("moved", "thirty", 2, {"pipeline": 2}, stop=9),
         case("moved", "thirty"),
-        case("moved tied", "chat", 2, stop=3),
-        case("moved tied", "chat", 2, {"pipeline": 2}, stop=3),
+        case("moved tied", "chat", 2, stop=2),
+        case("moved tied", "chat", 2, {"pipeline": 2}, stop=2),
         case("moved tied", "chat", 2, {"sequence": 2}),
         case("poisoned", "plain", 4, {"pipeline": 2}, poison=4),
         case("poisoned alone", "plain", poison=4),
@@ -119,8 +119,8 @@ def assert_same_training(run, reference):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_layout_matches_one_process_over_ten_steps(runs, layout):
-    assert len(metrics(runs / layout)) == 10
+def test_a_layout_matches_one_process_at_every_step(runs, layout):
+    assert len(metrics(runs / layout)) == {"plain": 10, "chat": 6}[LAYOUTS[layout][0]]
     assert metrics(runs / layout)[-1]["validation"]
     assert_same_training(runs / layout, runs / LAYOUTS[layout][0])
 

@@ -1,9 +1,12 @@
 """The built-in edits of adverts, doubled text, markup and code."""
 
 import json
+import re
 
 import pytest
 from cleaning_samples import ARTICLE, ESSAY, PARAGRAPHS, POEM
+
+from smokyquartz.data.cleaning import patterns
 
 
 @pytest.mark.parametrize(
@@ -166,3 +169,11 @@ def test_starcoder_markers_go_to_meta_and_white_space_is_untouched(clean):
 )
 def test_generated_minified_and_data_files_are_removed(clean, text, rule):
     assert clean(text, kind="code").rule == rule
+
+
+def test_no_prefilter_counts_far_over_any_character():
+    """RE2 would build a state for each count and each state of the other prefilters."""
+    names = [name for table in patterns.builtin_table("patterns").values() for name in table]
+    prefilters = [patterns._prefilter(name) for name in names if patterns.pattern_entry(name)]
+    assert len(prefilters) > 15
+    assert [each for each in prefilters if re.search(r"(?:\.|\[\^[^]]*])\{\d+,\d{3}", each)] == []

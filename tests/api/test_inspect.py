@@ -40,6 +40,18 @@ def test_problems_show_before_cleaning_and_not_after(tmp_path):
     assert [problem.documents for problem in after.problems.values()] == [0] * 5
 
 
+@pytest.mark.parametrize("settings", [{}, {"kind": "verbatim"}])
+def test_the_example_of_boilerplate_has_nothing_that_masks_took(settings):
+    text = (
+        f"Home | News | Sport | Weather | Contact us\nLog in\nShare on Facebook\n{PROSE[0]} The "
+        "password: Tr0ub4dor3xyz opens it. Call me on 2345 6789 today.\nAll rights reserved.\n"
+    )
+    (profile,) = inspect([text], progress=False, **settings).sources.values()
+    example = profile.problems["boilerplate"].example.text
+    assert "Share on Facebook" in example
+    assert not re.search(r"Tr0ub4dor|6789", example)
+
+
 def test_a_rule_s_example_is_the_offending_passage_unless_that_is_private():
     damage = "The lamp in the old tower \ufffd\ufffd\ufffd\ufffd\ufffd\ufffd was lit."
     records = [{"text": f"{PROSE[0]} " * 3 + f"\n{damage * 9}", "url": "https://a.org/page"}]

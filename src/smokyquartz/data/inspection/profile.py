@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
@@ -22,6 +23,7 @@ from smokyquartz.data.cleaning.cleaner import Cleaner
 from smokyquartz.data.cleaning.edit_buffer import EditBuffer
 from smokyquartz.data.cleaning.edits import apply_edits
 from smokyquartz.data.cleaning.pii import mask_text
+from smokyquartz.data.cleaning.policy import resolve_policy
 from smokyquartz.data.cleaning.redaction import private_rows, private_texts, repeats_private_text
 from smokyquartz.data.cleaning.scoring import refuse_unscored
 from smokyquartz.data.cleaning.signals import compute_signals
@@ -37,6 +39,7 @@ PROBLEMS = {
     "repetition": ("repeated_10gram", 0.2),
 }
 
+_DEFAULT_SOURCE = Source(path=".")  # problems are measured alike, so that sources can be compared
 _UNWRAPPING_EDITS = ("line_ends", "wrapped_lines")
 _EXCERPT_CHARACTERS = 240
 _LINE_BREAKS = re.compile(r"[\r\n][\s\u200b\ufeff]*[\r\n]|\r")  # with the blank lines between them
@@ -167,6 +170,7 @@ def _profile_source(
     private = private_rows(records["text"], audit, source.functions)
     records = records.append_column("private", pa.array(private))  # these are never quoted
     unquotable = private_texts(audit, source.functions)
+    default_audit = audit if _has_default_edits(source, records) else None
     readable = records["fault"].is_null()
     lengths = pc.utf8_length(records["text"].filter(readable)).to_numpy()
     lengths = lengths if len(lengths) else np.zeros(1)
@@ -188,7 +192,7 @@ def _profile_source(
         languages=_shares(audit["language"].filter(readable)),
         length_percentiles={str(p): int(np.percentile(lengths, p)) for p in _LENGTH_PERCENTILES},
         length_shares=(bins / len(lengths)).tolist(),
-        problems=_without_repeats(_find_problems(records), unquotable),
+        problems=_without_repeats(_find_problems(records, default_audit), unquotable),
         rules=_without_repeats(_rule_impacts(records, audit, sizes, find_passage), unquotable),
         scores=_summarize_scores(records, audit),
         kept_documents=len(kept) / len(records),
@@ -233,15 +237,26 @@ def _summarize_scores(records: pa.RecordBatch, audit: pa.RecordBatch) -> ScoreSu
     return ScoreSummary(count / len(scores), percentiles, low, high)
 
 
-def _find_problems(records: pa.RecordBatch) -> dict[str, ProblemStats]:
-    """Measure `PROBLEMS` with the default settings, so that sources can be compared.
+def _has_default_edits(source: Source, records: pa.RecordBatch) -> bool:
+    return not source.functions and all(
+        kind != "verbatim"
+        and resolve_policy(source, kind).edits == resolve_policy(_DEFAULT_SOURCE, kind).edits
+        for kind in records["kind"].unique().to_pylist()
+    )
+
+
+def _find_problems(
+    records: pa.RecordBatch, audit: pa.RecordBatch | None
+) -> dict[str, ProblemStats]:
+    """Measure `PROBLEMS` with the default edits, whose `audit` is given if it has been made.
 
     Code is exempt, since braces, lists and repeated lines are normal in it.
     """
     # Boilerplate is what the default edits cut. Verbatim text gets none, so treat it as web text.
     kinds = pc.replace_substring(records["kind"], "verbatim", "web")
-    relabelled = records.set_column(records.schema.get_field_index("kind"), "kind", kinds)
-    audit = Cleaner("", Source(path="."), Path()).clean(relabelled).audit
+    if audit is None:
+        relabelled = records.set_column(records.schema.get_field_index("kind"), "kind", kinds)
+        audit = Cleaner("", _DEFAULT_SOURCE, Path()).clean(relabelled).audit
     signals = compute_signals(view_strings(records["text"]))
     # Hard-wrapped prose has short lines that end no sentence, as a list does.
     unwrapped = EditBuffer(records["text"], _UNWRAPPING_EDITS)
@@ -256,13 +271,24 @@ def _find_problems(records: pa.RecordBatch) -> dict[str, ProblemStats]:
         if len(rows):
             row = int(rows[np.argsort(signals[signal][rows])[len(rows) // 2]])  # a typical case
             if signal == "trimmed":
-                text = "\n".join(edit["old"].strip() for edit in audit["edits"][row].as_py())
+                text = _cut_lines(records["text"][row].as_py(), audit["edits"][row].as_py())
             else:
                 texts = unwrapped.strings if signal == "list_characters" else records["text"]
                 text = _worst_passage(texts[row].as_py(), signal)
             example = _make_excerpt(records, row, text)
         problems[name] = ProblemStats(len(rows) / len(records), example)
     return problems
+
+
+def _cut_lines(raw: str, edits: list[Json]) -> str:
+    """Join the first lines that edits cut from a text, but for those with personal data.
+
+    That is looked for in the whole text, since a number or a password is known by its context.
+    """
+    masked = mask_text(raw)
+    cuts = (edit["old"] for edit in edits if not edit["name"].startswith("mask_"))
+    lines = filter(None, (line.strip() for cut in cuts for line in cut.splitlines()))
+    return "\n".join(line for line in islice(lines, _EXCERPT_CHARACTERS) if line in masked)
 
 
 def _worst_passage(text: str, signal: str) -> str:

@@ -118,6 +118,7 @@ def requests(run: Path) -> dict[str, Callable[[int], tuple[str, dict]]]:
             web | {"words": keywords[n], "low": 50},
         ),
         "A rule": lambda n: ("removed", {"rule": rules[n]}),
+        "The rule that ranks every score": lambda n: ("removed", {"rule": "top_share"}),
         "A rule, with another threshold": lambda n: (
             "removed",
             {"rule": rules[n], "threshold": 0.1 + n / 20},
